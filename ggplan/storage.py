@@ -1,0 +1,27 @@
+"""Where ggplan keeps its caches, and how it writes a file without ever leaving half of one."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("GGPLAN_CACHE_DIR"):
+        return Path(folder)
+    from platformdirs import user_cache_path
+
+    return user_cache_path("ggplan", appauthor=False)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace `path`, creating its folder. Raises OSError and leaves the old file as it was."""
+    if path.exists() and not path.is_file():  # /dev/stdout, or a pipe
+        path.write_bytes(content)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
