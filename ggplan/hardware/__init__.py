@@ -1,0 +1,1 @@
+"""What the machine has: NVML, host RAM, and described rigs."""

@@ -1,0 +1,67 @@
+"""GPUs described in words: 3090, 2x4090, "RTX 3080 Ti", 24GiB, 3090:20GiB."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ggplan.errors import UsageError
+from ggplan.hardware.cards import CARDS, Card, find_card, variants_of
+from ggplan.hardware.rig import GB_PER_S, Gpu, driver_reserve, pcie_bandwidth
+from ggplan.settings import MAX_DEVICES
+from ggplan.units import GiB, MiB, format_size, parse_size
+
+_SPEC = re.compile(r"(?:(\d{1,4})\s*[x*\u00d7]\s*)?([^:]+)(?::(.*))?", re.IGNORECASE)
+_SIZE_ONLY = re.compile(r"[\d.]+\s*[mgt](i?b)?", re.IGNORECASE)
+
+
+def gpu_of(card: Card) -> Gpu:
+    """An idle `card`."""
+    total = card.total_mib * MiB
+    return Gpu(
+        model=card.name,
+        total_bytes=total,
+        free_bytes=max(0, total - driver_reserve(total)),
+        bandwidth=card.bandwidth_gb * GB_PER_S,
+        link_bandwidth=pcie_bandwidth(card.pcie_generation, card.pcie_lanes),
+        capability=card.capability,
+        sm_count=card.sm_count,
+        integrated=card.integrated,
+    )
+
+
+def card_with_memory(total_bytes: int) -> Card:
+    """A stand-in for an unnamed card: the typical speed at that size, and the largest CUDA context."""
+    discrete = [card for card in CARDS if not card.integrated]
+    peers = sorted(discrete, key=lambda card: abs(card.total_mib * MiB - total_bytes))[:8]
+    bandwidth = sorted(card.bandwidth_gb for card in peers)[len(peers) // 2]
+    sm_count = max(card.sm_count for card in peers)
+    return Card(f"{total_bytes / GiB:g} GiB GPU", total_bytes // MiB, bandwidth, (8, 6), sm_count, 4)
+
+
+def parse_gpu_spec(spec: str) -> list[Gpu]:
+    match = _SPEC.fullmatch(spec.strip())
+    if match is None or not 1 <= int(match[1] or 1) <= MAX_DEVICES:
+        raise UsageError(f"Cannot read the GPU {spec!r}. Write it like 3090, 2x4090, 24GiB or 3090:20GiB.")
+    name, free = match[2].strip(), None if match[3] is None else parse_size(match[3])
+    if _SIZE_ONLY.fullmatch(name):
+        card = card_with_memory(parse_size(name))
+    else:
+        roomy = (card for card in variants_of(name) if card.total_mib * MiB >= (free or 0))
+        card = next(roomy, None) or find_card(name)
+    gpu = gpu_of(card)
+    if free is not None:
+        if free > gpu.total_bytes * 1.01:
+            raise UsageError(
+                f"{spec!r} has more free than the card's {format_size(gpu.total_bytes)}. "
+                "Lower it, or give the memory alone, as 48GiB."
+            )
+        gpu = replace(gpu, free_bytes=min(free, gpu.total_bytes))
+    return [gpu] * int(match[1] or 1)
+
+
+def describe_gpus(specs: Iterable[str]) -> tuple[Gpu, ...]:
+    """The GPUs of `specs`, taken to be in PCI order."""
+    gpus = [gpu for spec in specs for part in spec.split(",") for gpu in parse_gpu_spec(part)]
+    if len(gpus) > MAX_DEVICES:
+        raise UsageError(f"{len(gpus)} GPUs were described, and llama.cpp uses at most {MAX_DEVICES}. List fewer.")
+    return tuple(replace(gpu, pci_index=index) for index, gpu in enumerate(gpus))

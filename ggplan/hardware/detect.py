@@ -1,0 +1,40 @@
+"""Builds the rig: this machine's, a described one, or a mix."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ggplan.hardware.described import describe_gpus
+from ggplan.hardware.host import detect_host
+from ggplan.hardware.nvml import detect_gpus
+from ggplan.hardware.rig import Rig
+from ggplan.hardware.visibility import visible_gpus
+from ggplan.settings import MAX_DEVICES
+from ggplan.units import parse_size
+
+
+def detect_rig() -> Rig:
+    """This machine, as a child process would see it now."""
+    host = detect_host()
+    gpus, notes = detect_gpus(host)
+    if gpus:
+        gpus, hidden = visible_gpus(gpus, os.environ)
+        notes += hidden
+    # One process can use only one MIG instance.
+    gpus = [gpu for gpu in gpus if (gpu.uuid or "").startswith("MIG-")][:1] or gpus
+    return Rig(gpus=tuple(gpus[:MAX_DEVICES]), host=host, notes=tuple(notes))
+
+
+def describe_rig(gpus: Sequence[str] = (), ram: str | None = None, base: Rig | None = None) -> Rig:
+    """A rig from --gpu and --ram. What they leave unsaid comes from `base`, or else from this machine."""
+    rig = base or (Rig(gpus=(), host=detect_host()) if gpus else detect_rig())
+    if gpus:
+        rig = replace(rig, gpus=describe_gpus(gpus), described=True, notes=())
+    shared = [gpu for gpu in rig.gpus if gpu.integrated]
+    if ram is not None:
+        size = parse_size(ram)
+        rig = replace(rig, host=replace(rig.host, total_bytes=size, free_bytes=size))
+    elif gpus and shared:
+        host = replace(rig.host, total_bytes=shared[0].total_bytes, free_bytes=shared[0].free_bytes)
+        rig = replace(rig, host=host)
+    return rig

@@ -1,0 +1,127 @@
+"""This machine's GPUs, through NVML."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ggplan.hardware.cards import find_card, variants_of
+from ggplan.hardware.described import card_with_memory, gpu_of
+from ggplan.hardware.rig import Gpu, Host, Tenant, pcie_bandwidth
+from ggplan.units import MiB
+
+_TEGRA_RELEASE = Path("/etc/nv_tegra_release")
+
+
+def detect_gpus(host: Host) -> tuple[list[Gpu], list[str]]:
+    """Every usable GPU in PCI order, and notes on those that are not."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if _TEGRA_RELEASE.exists():  # JetPack before 6 has no NVML
+            return [_in_host_memory(gpu_of(find_card("orin")), host)], []
+        reasons = {
+            pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "No NVIDIA driver is installed (in Docker, add --gpus all)",
+            pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "The NVIDIA driver is not loaded",
+            pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "The NVIDIA driver and its library differ in version (reboot)",
+        }
+        reason = reasons.get(error.value, f"The NVIDIA driver failed with NVML error {error.value}")
+        return [], [f"{reason}, so only the CPU is available. To plan for another machine, describe it with --gpu."]
+    try:
+        found, notes = [], []
+        for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
+                found += [((pci.domain, pci.bus) if pci else (0, index), gpu) for gpu in _read_card(handle, host)]
+            except pynvml.NVMLError as error:
+                notes.append(f"GPU {index} is left out: NVML cannot read it (error {error.value}). See nvidia-smi.")
+    finally:
+        _ask(pynvml.nvmlShutdown)
+    if not found:
+        notes.append("The NVIDIA driver reports no usable GPU, so only the CPU is available.")
+    found.sort(key=lambda entry: entry[0])
+    return [replace(gpu, pci_index=index) for index, (_, gpu) in enumerate(found)], notes
+
+
+def _ask(query: Callable[..., Any], *args: Any) -> Any:
+    """An optional fact: None where the card or the driver does not offer it."""
+    import pynvml
+
+    try:
+        return query(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+def _in_host_memory(gpu: Gpu, host: Host) -> Gpu:
+    return replace(gpu, integrated=True, total_bytes=host.total_bytes, free_bytes=host.free_bytes)
+
+
+def _read_card(handle: Any, host: Host) -> list[Gpu]:
+    import pynvml
+
+    mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+    if not mig_mode or mig_mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return [_read_gpu(handle, host)]
+
+    slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
+    handles = [_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots]
+    return [_read_gpu(instance, host) for instance in handles if instance is not None]
+
+
+def _read_gpu(handle: Any, host: Host) -> Gpu:
+    import pynvml
+
+    name = str(pynvml.nvmlDeviceGetName(handle))
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        memory = None  # GB10 and Jetson have no memory of their own to report
+    total = memory.total if memory and memory.total else host.total_bytes
+    known = sorted(variants_of(name.partition("(")[0]), key=lambda card: abs(card.total_mib * MiB - total))
+    table = gpu_of(known[0] if known else card_with_memory(total))
+
+    capability = tuple(_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle) or table.capability)
+    cores = _ask(pynvml.nvmlDeviceGetNumGpuCores, handle)
+    cores_per_sm = 64 if capability in ((6, 0), (7, 0), (7, 5), (8, 0)) else 128
+    clock = _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
+    bus_bits = _ask(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
+    generation = _ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+    lanes = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+    gpu = Gpu(
+        model=name,
+        uuid=str(pynvml.nvmlDeviceGetUUID(handle)),
+        total_bytes=total,
+        free_bytes=memory.free if memory else 0,
+        bandwidth=2e6 * clock * bus_bits / 8 if clock and bus_bits else table.bandwidth,
+        link_bandwidth=pcie_bandwidth(generation, lanes) if generation and lanes else table.link_bandwidth,
+        capability=(capability[0], capability[1]),
+        sm_count=cores // cores_per_sm if cores else table.sm_count,
+        display=bool(_ask(pynvml.nvmlDeviceGetDisplayActive, handle)),
+        tenants=_tenants(handle),
+    )
+    return gpu if memory and memory.total and not table.integrated else _in_host_memory(gpu, host)
+
+
+def _tenants(handle: Any) -> tuple[Tenant, ...]:
+    import pynvml
+
+    held: dict[int, int] = {}
+    for query in (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetGraphicsRunningProcesses):
+        for process in _ask(query, handle) or ():
+            held[process.pid] = process.usedGpuMemory or 0  # None under Windows
+    return tuple(Tenant(pid, _process_name(pid), used) for pid, used in sorted(held.items(), key=lambda p: -p[1]))
+
+
+def _process_name(pid: int) -> str:
+    import psutil
+
+    try:
+        return psutil.Process(pid).name()
+    except psutil.Error:  # gone, or in another container
+        return "unknown process"

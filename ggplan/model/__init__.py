@@ -1,0 +1,1 @@
+"""What the file says: headers, shards, and where models come from."""

@@ -1,0 +1,169 @@
+"""Reads one GGUF header. It keeps no tokenizer string and stops at the end of the tensor table."""
+
+import math
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ggplan.errors import ModelError
+from ggplan.model.cursor import Cursor, Readable
+from ggplan.model.ggml_types import RETIRED_TYPES, TYPES_BY_ID, GgmlType
+from ggplan.model.sniff import describe_foreign_file
+from ggplan.units import pad
+
+MAX_KEYS = 4096
+MAX_TENSORS = 65536
+MAX_KEY_BYTES = 1024
+MAX_ARRAY_LENGTH = 1 << 22
+MAX_TENSOR_NAME_BYTES = 63
+MAX_DIMENSIONS = 4
+MAX_TENSOR_ELEMENTS = 1 << 48
+# Per-layer arrays and names are shorter than this. Longer values are stepped over.
+_LONGEST_KEPT = 1024
+_MOST_KEPT_ELEMENTS = 1 << 18
+_DEFAULT_ALIGNMENT = 32
+_SNIFF_BYTES = 64
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+
+
+class Skipped(NamedTuple):
+    """An array or a long string, of which only the length is kept."""
+
+    length: int
+
+
+Value = int | float | str | Skipped | list[int | float]
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # ggml's order: the row length first
+    type: GgmlType
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.row_bytes(math.prod(self.shape))
+
+
+class Header(NamedTuple):
+    version: int
+    metadata: Mapping[str, Value]
+    tensors: tuple[Tensor, ...]
+    header_bytes: int
+    expected_bytes: int  # the size of the complete file
+
+
+def read_header(stream: Readable, file_bytes: int) -> Header:
+    """Parse the header at the start of `stream`, or raise ModelError with the cause."""
+    cursor = Cursor(stream, file_bytes)
+    magic = cursor.take(min(4, file_bytes))
+    if magic != b"GGUF":
+        raise ModelError(describe_foreign_file(magic + cursor.take(min(_SNIFF_BYTES, file_bytes - len(magic)))))
+    version = _check_version(cursor.u32())
+    tensor_count = _within(cursor.u64(), MAX_TENSORS, "tensors")
+    metadata = _read_metadata(cursor, _within(cursor.u64(), MAX_KEYS, "metadata keys"))
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+        raise _corrupt("general.alignment is not a power of two")
+
+    tensors: dict[str, Tensor] = {}
+    data_bytes = 0
+    for _ in range(tensor_count):
+        tensor = _read_tensor(cursor)
+        if tensor.name in tensors:
+            raise _corrupt(f"the tensor {tensor.name!r} appears twice")
+        if cursor.u64() != pad(data_bytes, alignment):
+            raise _corrupt(f"the data of {tensor.name!r} does not follow the tensor before it")
+        tensors[tensor.name] = tensor
+        data_bytes = pad(data_bytes, alignment) + tensor.nbytes
+    expected_bytes = pad(cursor.offset, alignment) + data_bytes if tensors else cursor.offset
+    return Header(version, metadata, tuple(tensors.values()), cursor.offset, expected_bytes)
+
+
+def _corrupt(cause: str) -> ModelError:
+    return ModelError(f"the header is corrupt: {cause}. Download or convert the model again.")
+
+
+def _within(count: int, limit: int, what: str) -> int:
+    if count > limit:
+        raise _corrupt(f"it claims {count:,} {what}, and the limit is {limit:,}")
+    return count
+
+
+def _check_version(version: int) -> int:
+    if version and not version & 0xFFFF:
+        raise ModelError(
+            "this GGUF is big-endian. Download the little-endian file, or swap it with gguf-convert-endian."
+        )
+    if version == 1:
+        raise ModelError("this is GGUF v1, which llama.cpp no longer loads. Download a newer GGUF of the model.")
+    if version not in (2, 3):
+        raise ModelError(f"this is GGUF version {version}, and only 2 and 3 are known. Upgrade ggplan.")
+    return version
+
+
+def _read_metadata(cursor: Cursor, count: int) -> dict[str, Value]:
+    metadata: dict[str, Value] = {}
+    kept_elements = 0
+    for _ in range(count):
+        key = cursor.take(_within(cursor.u64(), MAX_KEY_BYTES, "bytes in a key")).decode(errors="replace")
+        if not key or key in metadata:
+            raise _corrupt(f"the key {key!r} is empty or repeated")
+        value = metadata[key] = _read_value(cursor, key)
+        if isinstance(value, list):
+            kept_elements = _within(kept_elements + len(value), _MOST_KEPT_ELEMENTS, "numbers in short arrays")
+    return metadata
+
+
+def _read_value(cursor: Cursor, key: str) -> Value:
+    kind = cursor.u32()
+    if kind == _STRING:
+        length = cursor.u64()
+        if length <= _LONGEST_KEPT:
+            return cursor.take(length).decode(errors="replace")
+        cursor.skip(length)
+        return Skipped(length)
+    if kind != _ARRAY:
+        scalar: int | float = cursor.unpack(f"<{_scalar_code(kind, key)}")[0]
+        return scalar
+    kind, length = cursor.u32(), _within(cursor.u64(), MAX_ARRAY_LENGTH, f"elements in {key!r}")
+    if kind == _STRING:
+        cursor.skip_strings(length)
+        return Skipped(length)
+    layout = f"<{length}{_scalar_code(kind, key)}"
+    if length <= _LONGEST_KEPT:
+        return list(cursor.unpack(layout))
+    cursor.skip(struct.calcsize(layout))
+    return Skipped(length)
+
+
+def _scalar_code(kind: int, key: str) -> str:
+    if kind not in _SCALARS:
+        raise _corrupt(f"{key!r} has the value type {kind}, which GGUF does not allow there")
+    return _SCALARS[kind]
+
+
+def _read_tensor(cursor: Cursor) -> Tensor:
+    name = cursor.take(_within(cursor.u64(), MAX_TENSOR_NAME_BYTES, "bytes in a tensor name")).decode(errors="replace")
+    *shape, type_id = cursor.unpack(f"<{_within(cursor.u32(), MAX_DIMENSIONS, 'dimensions in a tensor')}QI")
+    if type_id in RETIRED_TYPES:
+        raise ModelError(
+            f"{name!r} has the tensor type {RETIRED_TYPES[type_id]} ({type_id}), which llama.cpp has removed. "
+            "Download another quantization."
+        )
+    if type_id not in TYPES_BY_ID:
+        raise ModelError(
+            f"{name!r} has the unknown tensor type {type_id}. The file is for a fork of llama.cpp or a newer one: "
+            "download a standard quantization, or upgrade ggplan."
+        )
+    tensor = Tensor(name, tuple(shape) or (1,), TYPES_BY_ID[type_id])
+    _within(max(tensor.elements, *tensor.shape), MAX_TENSOR_ELEMENTS, "elements in a tensor")
+    if tensor.shape[0] % tensor.type.block_size:
+        raise _corrupt(f"the rows of {name!r} are not whole {tensor.type.name} blocks")
+    return tensor
