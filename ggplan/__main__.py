@@ -1,0 +1,5 @@
+import sys
+
+from ggplan.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""From a plan to a running llama.cpp: arguments, launch and supervision."""

@@ -1,0 +1,99 @@
+"""Results to stdout, warnings to stderr, and colour only on a terminal."""
+
+import json
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TextIO
+
+from ggplan.text import printable
+
+WIDTH = 80
+
+
+class Span(NamedTuple):
+    """Text in a Rich style. The text is never read as markup."""
+
+    text: str
+    style: str = ""
+
+
+Line = str | Sequence[Span | str]
+
+
+def is_styled(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def has_unicode(stream: TextIO) -> bool:
+    return (stream.encoding or "").lower().startswith("utf")
+
+
+def width() -> int:
+    return max(60, min(WIDTH, shutil.get_terminal_size().columns)) if sys.stdout.isatty() else WIDTH
+
+
+def show(lines: Iterable[Line], stream: TextIO | None = None) -> None:
+    """Print `lines`. Control characters in them are shown as escapes, so foreign text needs no other care."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "ascii"
+    rows = [
+        [
+            Span(printable(span.text).encode(encoding, "backslashreplace").decode(encoding), span.style)
+            for span in (Span(part) if isinstance(part, str) else part for part in _parts(line))
+        ]
+        for line in lines
+    ]
+    if is_styled(stream):
+        from rich.console import Console
+        from rich.text import Text
+
+        Console(file=stream).print(Text("\n").join(Text.assemble(*row) for row in rows), soft_wrap=True)
+    else:
+        stream.write("".join("".join(span.text for span in row).rstrip() + "\n" for row in rows))
+    stream.flush()
+
+
+def _parts(line: Line) -> Sequence[Span | str]:
+    return [line] if isinstance(line, str) else line
+
+
+def wrap(text: str, first: str = "", rest: str | None = None) -> list[str]:
+    indent = " " * len(first) if rest is None else rest
+    return textwrap.wrap(
+        printable(text),
+        width(),
+        initial_indent=first,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def shorten(text: str, limit: int) -> str:
+    text = printable(text)
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> list[Line]:
+    """Columns two spaces apart: the first `left` flush left, the others flush right."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    head, *body = (
+        "  ".join(cell.ljust(widths[at]) if at < left else cell.rjust(widths[at]) for at, cell in enumerate(row))
+        for row in cells
+    )
+    return [[Span(head, "bold")], *body]
+
+
+def warn(message: str, label: str = "warning") -> None:
+    """One message on stderr. It is wrapped only on a terminal, so that logs keep it on one line."""
+    lines = wrap(f"{label}: {message}", rest="  ") if sys.stderr.isatty() else [f"{label}: {message}"]
+    first: Line = [Span(f"{label}:", "bold red" if label == "error" else "bold yellow"), lines[0][len(label) + 1 :]]
+    show([first, *lines[1:]], sys.stderr)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))

@@ -1,0 +1,1 @@
+"""What llama.cpp will allocate for a placement. No I/O."""
