@@ -97,4 +97,11 @@ def settings_of(options: argparse.Namespace) -> Settings:
 
 
 def rig_of(options: argparse.Namespace) -> Rig:
-    return describe_rig(options.gpu, options.ram)
+    if options.hardware is None:
+        return describe_rig(options.gpu, options.ram)
+    from ggplan.hardware.rig_file import load_rig
+
+    base = load_rig(options.hardware)
+    rig = describe_rig(options.gpu, options.ram, base)
+    remote = tuple(gpu for gpu in base.gpus if gpu.remote) if options.gpu else ()  # --gpu replaces only local cards
+    return replace(rig, gpus=rig.gpus + remote, notes=() if options.ram else base.notes)

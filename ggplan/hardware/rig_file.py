@@ -1,0 +1,228 @@
+"""A rig as a TOML file: saved from a real machine, or written by hand."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from ggplan.config.toml_table import Table, flag, size, text, whole_number
+from ggplan.errors import MachineError, UsageError, did_you_mean
+from ggplan.flag_values import endpoints
+from ggplan.hardware.described import card_with_memory, describe_gpus, gpu_of
+from ggplan.hardware.host import detect_host
+from ggplan.hardware.rig import DEFAULT_HOST_BANDWIDTH, GB_PER_S, Gpu, Host, Remote, Rig, driver_reserve
+from ggplan.settings import MAX_DEVICES
+from ggplan.storage import write_atomically
+from ggplan.units import GiB, MiB, format_size
+
+VERSION = 1
+RIG_KEYS = ("gpus", "ram", "total_ram", "ram_bandwidth", "system", "remotes")
+_SYSTEMS = ("linux", "windows", "wsl", "darwin")
+_RATE_UNITS = {"TB/s": 1e12, "GB/s": 1e9, "MB/s": 1e6, "Gbit/s": 1e9 / 8, "Mbit/s": 1e6 / 8}
+_RATE_UNITS |= {"Gbps": 1e9 / 8, "GbE": 1e9 / 8, "Mbps": 1e6 / 8}
+_TIME_UNITS = {"ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "s": 1.0}
+
+
+def load_rig(path: str | os.PathLike[str]) -> Rig:
+    table = Table.load(Path(path).expanduser(), VERSION)
+    table.allow(("version", *RIG_KEYS))
+    return read_rig(table)
+
+
+def save_rig(rig: Rig, path: str | os.PathLike[str]) -> None:
+    import tomli_w
+
+    try:
+        write_atomically(Path(path).expanduser(), tomli_w.dumps(_rig_fields(rig)).encode(errors="replace"))
+    except OSError as error:
+        raise MachineError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def read_rig(table: Table) -> Rig:
+    """The rig that the keys `RIG_KEYS` of `table` describe."""
+    local = _read_gpus(table)
+    remote = [gpu for entry in table.entries("remotes") for gpu in _read_remote(entry)]
+    if len(local + remote) > MAX_DEVICES:
+        raise table.error(f"llama.cpp uses at most {MAX_DEVICES} devices, and this rig has {len(local + remote)}.")
+    places = [gpu.pci_index for gpu in local] + [gpu.remote[:2] for gpu in remote if gpu.remote]
+    if len(set(places)) < len(places):
+        raise table.error("two GPUs have the same pci_index, or two remotes the same endpoint. Keep one of each.")
+    host, notes = _read_host(table, local)
+    return Rig(gpus=(*local, *remote), host=host, notes=notes, described=True)
+
+
+def _read_host(table: Table, gpus: list[Gpu]) -> tuple[Host, tuple[str, ...]]:
+    free, total = table.get("ram", size), table.get("total_ram", size)
+    shared = next((gpu for gpu in gpus if gpu.integrated), None)
+    notes: tuple[str, ...] = ()
+    if free is None and total is None:
+        pool = shared or detect_host()
+        free, total = pool.free_bytes, pool.total_bytes
+        notes = () if shared else ('The rig gives no RAM, so this machine\'s is assumed. Add ram = "64GiB" to it.',)
+    free = (total or 0) if free is None else free
+    if total is not None and free > total:
+        raise table.error("more RAM is free than total_ram allows. Lower one, or raise the other.", "ram")
+    bandwidth = table.get("ram_bandwidth", _rate) or DEFAULT_HOST_BANDWIDTH
+    system = table.get("system", _system) or "linux"
+    return Host(total_bytes=total or free, free_bytes=free, bandwidth=bandwidth, system=system), notes
+
+
+def _read_gpus(table: Table) -> list[Gpu]:
+    gpus: list[Gpu] = []
+    for entry in table.entries("gpus", shorthand="card"):
+        for gpu in _read_gpu(entry):
+            gpus.append(gpu if "pci_index" in entry else replace(gpu, pci_index=len(gpus)))
+    return gpus
+
+
+def _read_gpu(table: Table) -> list[Gpu]:
+    table.allow(("card", *_GPU_KEYS))
+    given = {_GPU_FIELDS.get(key, key): value for key, value in table.fields(_GPU_KEYS).items()}
+    cards = table.get("card", lambda spec: describe_gpus([text(spec)]))
+    if "total_bytes" in given:
+        total = given["total_bytes"]
+        cards = cards or (gpu_of(card_with_memory(total)),)
+        given.setdefault("free_bytes", max(0, total - driver_reserve(total)))
+    if not cards:
+        raise table.error('a GPU needs card = "3090", or memory = "24GiB".')
+    if len(cards) > 1 and ("uuid" in given or "pci_index" in given):
+        raise table.error("a uuid or a pci_index belongs to one card. List the cards one by one.")
+    gpus = [replace(card, **given) for card in cards]
+    if small := next((gpu for gpu in gpus if gpu.free_bytes > gpu.total_bytes * 1.01), None):
+        raise table.error(f"this is more than the card's {format_size(small.total_bytes)}. Lower it.", "free")
+    return [replace(gpu, free_bytes=min(gpu.free_bytes, gpu.total_bytes)) for gpu in gpus]
+
+
+def _read_remote(table: Table) -> list[Gpu]:
+    table.allow(("endpoint", "round_trip", "bandwidth", "gpus", "ram", "total_ram", "ram_bandwidth"))
+    endpoint = table.get("endpoint", _endpoint)
+    if endpoint is None:
+        raise table.error('a remote needs endpoint = "HOST:PORT".')
+    link = Remote(endpoint, **table.fields({"round_trip": _duration, "bandwidth": _rate}))
+    gpus = [replace(gpu, remote=link._replace(device=index)) for index, gpu in enumerate(_read_gpus(table))]
+    if "ram" in table or "total_ram" in table:
+        host, _ = _read_host(table, [])
+        memory = Gpu(model="CPU", total_bytes=host.total_bytes, free_bytes=host.free_bytes, bandwidth=host.bandwidth)
+        gpus.append(replace(memory, remote=link._replace(device=len(gpus), cpu=True)))
+    if not gpus:
+        raise table.error('a remote needs gpus = ["3090"], or ram = "64GiB" if it serves from its CPU.')
+    return gpus
+
+
+def _quantity(value: object, units: Mapping[str, float], example: str) -> float:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(\S+)", str(value).strip())
+    # Gb/s is bits and GB/s is bytes; every other unit may be in any letter case.
+    unit = re.sub(r"(?<=[GM])b/s", "bit/s", match[2]).lower() if match else ""
+    scale = next((scale for name, scale in units.items() if name.lower() == unit), None)
+    if match is None or scale is None or not float(match[1]):
+        raise UsageError(f"expected a value like {example}, not {value!r}.")
+    return float(match[1]) * scale
+
+
+def _rate(value: object) -> float:
+    return _quantity(value, _RATE_UNITS, '"60 GB/s" or "10 Gbit/s"')
+
+
+def _duration(value: object) -> float:
+    return _quantity(value, _TIME_UNITS, '"0.5 ms"')
+
+
+def _system(value: object) -> str:
+    system = text(value).strip().lower().replace("macos", "darwin")
+    if system not in _SYSTEMS:
+        raise UsageError(f"expected one of {', '.join(_SYSTEMS)}.{did_you_mean(system, _SYSTEMS)}")
+    return system
+
+
+def _capability(value: object) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,2})\.(\d)", str(value).strip())
+    if match is None:
+        raise UsageError(f'expected a compute capability like "8.6", not {value!r}.')
+    return int(match[1]), int(match[2])
+
+
+def _sm_count(value: object) -> int:
+    if not 0 < whole_number(value) < 10_000:
+        raise UsageError(f"expected a count of multiprocessors such as 82, not {value!r}.")
+    return whole_number(value)
+
+
+def _endpoint(value: object) -> str:
+    try:
+        (endpoint,) = endpoints(text(value))
+    except ValueError:
+        raise UsageError(f"expected one HOST:PORT, not {value!r}.") from None
+    return endpoint
+
+
+_GPU_KEYS: Mapping[str, Callable[[Any], Any]] = {
+    "name": text,
+    "memory": size,
+    "free": size,
+    "bandwidth": _rate,
+    "link_bandwidth": _rate,
+    "capability": _capability,
+    "sm_count": _sm_count,
+    "uuid": text,
+    "pci_index": whole_number,
+    "display": flag,
+    "integrated": flag,
+    "cuda_context": size,
+}
+_GPU_FIELDS = {"name": "model", "memory": "total_bytes", "free": "free_bytes", "cuda_context": "context_bytes"}
+
+
+def _size_text(count: int) -> str:
+    unit, name = next(pair for pair in ((GiB, "GiB"), (MiB, "MiB"), (1, "B")) if count % pair[0] == 0)
+    return f"{count // unit} {name}"
+
+
+def _decimal(value: float) -> str:
+    return f"{value:.9f}".rstrip("0").rstrip(".")
+
+
+def _rate_text(rate: float) -> str:
+    return f"{_decimal(rate / GB_PER_S)} GB/s"
+
+
+def _ram_fields(memory: Host | Gpu) -> dict[str, str]:
+    sizes = {"ram": _size_text(memory.free_bytes), "total_ram": _size_text(max(memory.total_bytes, memory.free_bytes))}
+    return {**sizes, "ram_bandwidth": _rate_text(memory.bandwidth)}
+
+
+def _gpu_fields(gpu: Gpu) -> dict[str, Any]:
+    fields = {
+        "name": gpu.model,
+        "memory": _size_text(gpu.total_bytes),
+        "free": _size_text(gpu.free_bytes),
+        "bandwidth": _rate_text(gpu.bandwidth),
+        "link_bandwidth": _rate_text(gpu.link_bandwidth),
+        "capability": "{}.{}".format(*gpu.capability),
+        "sm_count": gpu.sm_count,
+        "uuid": gpu.uuid,
+        "pci_index": gpu.pci_index,
+        "display": gpu.display or None,
+        "integrated": gpu.integrated or None,
+        "cuda_context": None if gpu.context_bytes is None else _size_text(gpu.context_bytes),
+    }
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _rig_fields(rig: Rig) -> dict[str, Any]:
+    fields: dict[str, Any] = {"version": VERSION, **_ram_fields(rig.host), "system": rig.host.system}
+    fields["gpus"] = [_gpu_fields(gpu) for gpu in rig.gpus if not gpu.remote]
+    remote = [(gpu.remote, gpu) for gpu in rig.gpus if gpu.remote]
+    for endpoint, devices in groupby(remote, key=lambda pair: pair[0].endpoint):
+        server: dict[str, Any] = {"endpoint": endpoint}
+        for link, gpu in devices:
+            server["round_trip"] = f"{_decimal(max(link.round_trip * 1e3, 1e-6))} ms"
+            server["bandwidth"] = _rate_text(link.bandwidth)
+            if link.cpu:
+                server |= _ram_fields(gpu)
+            else:
+                server.setdefault("gpus", []).append(_gpu_fields(gpu))
+        fields.setdefault("remotes", []).append(server)
+    return fields
