@@ -1,0 +1,109 @@
+"""A machine with simulated GPUs, whose memory no other test shares."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from ggplan.units import MiB
+from tests.processes import PATIENCE, Run, free_port, run_ggplan, wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+def simulator_home():
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("SIMGPU_HOME") or caches / "simgpu")
+
+
+def zoo_file(name):
+    (path,) = (path for end in (".gguf", "-00001-of-*") for path in (simulator_home() / "zoo").glob(name + end))
+    return path
+
+
+def smollm2_file():
+    path = simulator_home() / "smollm2-135m-instruct-Q8_0.gguf"
+    if not path.exists():
+        subprocess.run([sys.executable, "-m", "scripts.make_smollm2", path], cwd=ROOT, check=True)
+    return path
+
+
+@cache
+def _simulator_variables():
+    names = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LLAMA_CPP_LIB_PATH", "ZOO", "LLAMA_SRC")
+    script = f'. "$0"; printenv {" ".join(names)}'
+    values = subprocess.check_output(["bash", "-c", script, simulator_home() / "env"], text=True)
+    return dict(zip(names, values.splitlines(), strict=True))
+
+
+class Machine:
+    def __init__(self, cards, folder, environ):
+        self.folder = folder
+        self.state = folder / "state"
+        self.state.mkdir()
+        self.env = {
+            **environ,
+            **_simulator_variables(),
+            "SIMGPU": cards,
+            "SIMGPU_STATE": str(self.state),
+            "PYTHONPATH": os.pathsep.join([str(simulator_home() / "python"), str(ROOT)]),
+            "GGPLAN_CACHE_DIR": str(folder / "cache"),
+            "XDG_CONFIG_HOME": str(folder / "config"),
+            "TMPDIR": str(folder),
+        }
+        self._processes = []
+
+    def ggplan(self, *args):
+        """Runs a command to its end."""
+        return run_ggplan(*args, env=self.env)
+
+    def run(self, *args, as_json=True):
+        """Starts `ggplan run ARGS` on a free port."""
+        run = Run(*args, env=self.env, folder=self.folder, as_json=as_json)
+        self._processes.append(run.process)
+        return run
+
+    def probe(self, *args, env=None):
+        """What stock llama-server takes for `args` at a full context: see scripts/simgpu/probe.py."""
+        command = [sys.executable, ROOT / "scripts/simgpu/probe.py", *map(str, args)]
+        done = subprocess.run(command, env=self.env | (env or {}), capture_output=True, text=True, timeout=PATIENCE)
+        assert done.stdout, done.stderr
+        return json.loads(done.stdout)
+
+    def rpc_server(self, *args):
+        """Starts ggml-rpc-server over this machine's cards, or its CPU. Gives the endpoint and the process."""
+        port = free_port()
+        command = ["ggml-rpc-server", "--port", str(port), *map(str, args)]
+        process = subprocess.Popen(command, env=self.env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self._processes.append(process)
+
+        def listens():
+            with socket.socket() as client:
+                return client.connect_ex(("127.0.0.1", port)) == 0
+
+        wait_until(listens)
+        return f"127.0.0.1:{port}", process
+
+    def take(self, index, mib):
+        """Makes this process hold `mib` of the card at PCI position `index`, and nothing else."""
+        draft = self.state / ".taken"
+        draft.write_text(f"{index} {mib * MiB} {mib * MiB}\n")
+        draft.replace(self.state / str(os.getpid()))
+
+    def held(self, pid):
+        """The bytes that `pid` holds now and at its peak, for each card in PCI order."""
+        rows = map(str.split, (self.state / str(pid)).read_text().splitlines())
+        return [(int(used), int(peak)) for _, used, peak in rows]
+
+    def tenants(self):
+        """The live processes, other than this one, that have used a card."""
+        pids = {int(path.name) for path in self.state.iterdir() if path.name.isdigit()} - {os.getpid()}
+        return [pid for pid in pids if Path(f"/proc/{pid}/exe").exists()]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.wait()
