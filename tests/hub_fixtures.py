@@ -6,20 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from ggplan.model import web
-from tests.gguf_files import transformer
-from tests.hub_server import File, Hub, gguf
-
-REPO = "acme/tiny-GGUF"
-PROJECTOR = (
-    {"general.architecture": "clip", "clip.has_vision_encoder": True, "clip.vision.embedding_length": 64},
-    [("v.patch_embd.weight", (64, 64), "F16")],
-)
-
-
-def tiny(kind="Q8_0", tokens=0, **shape):
-    """The keys and tensors of a model of a few megabytes. Each of `tokens` adds 16 bytes to its header."""
-    keys, tensors = transformer(**{"blocks": 2, "embd": 256, "ff": 512, "heads": 4, "kind": kind, **shape})
-    return keys | ({"tokenizer.ggml.merges": ["12345678"] * tokens} if tokens else {}), tensors
+from tests.hub_server import REPO, File, Hub, gguf, tiny
 
 
 @pytest.fixture

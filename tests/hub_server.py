@@ -11,10 +11,21 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from tests.gguf_files import header_bytes
+from tests.gguf_files import header_bytes, transformer
 
 _CHUNK = 1 << 16
 _LARGEST_HASHED = 1 << 27
+REPO = "acme/tiny-GGUF"
+PROJECTOR = (
+    {"general.architecture": "clip", "clip.has_vision_encoder": True, "clip.vision.embedding_length": 64},
+    [("v.patch_embd.weight", (64, 64), "F16")],
+)
+
+
+def tiny(kind="Q8_0", tokens=0, **shape):
+    """The keys and tensors of a model of a few megabytes. Each of `tokens` adds 16 bytes to its header."""
+    keys, tensors = transformer(**{"blocks": 2, "embd": 256, "ff": 512, "heads": 4, "kind": kind, **shape})
+    return keys | ({"tokenizer.ggml.merges": ["12345678"] * tokens} if tokens else {}), tensors
 
 
 class File:

@@ -8,8 +8,7 @@ from ggplan import MachineError, Settings
 from ggplan.model.download import download_workload
 from ggplan.model.sources import open_model, open_workload
 from ggplan.model.web import ATTEMPTS
-from tests.hub_fixtures import PROJECTOR, REPO, tiny
-from tests.hub_server import gguf, sharded
+from tests.hub_server import PROJECTOR, REPO, gguf, sharded, tiny
 
 pytest_plugins = ["tests.hub_fixtures"]
 FROM_HUB = Settings(hf_repo=REPO)

@@ -11,8 +11,7 @@ from ggplan.model.web import ATTEMPTS
 from ggplan.storage import cache_folder
 from ggplan.units import MiB
 from tests.gguf_files import write_gguf
-from tests.hub_fixtures import PROJECTOR, REPO, tiny
-from tests.hub_server import File, gguf, sharded
+from tests.hub_server import PROJECTOR, REPO, File, gguf, sharded, tiny
 
 pytest_plugins = ["tests.hub_fixtures"]
 

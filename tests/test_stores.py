@@ -5,7 +5,7 @@ import pytest
 from ggplan import Lora, ModelError, Settings, UsageError
 from ggplan.model.sources import open_model, open_workload
 from tests.gguf_files import write_gguf
-from tests.hub_fixtures import PROJECTOR, tiny
+from tests.hub_server import PROJECTOR, tiny
 
 ADAPTER = ({"general.architecture": "llama", "general.type": "adapter"}, [("a.lora_a", (32, 4), "F16")])
 
