@@ -3,8 +3,10 @@
 import os
 from dataclasses import replace
 
+from ggplan.backend.installed import locate
 from ggplan.flags import read_flags, write_flags
 from ggplan.hardware.detect import detect_rig
+from ggplan.hardware.learned import load_learned
 from ggplan.hardware.rig import Rig
 from ggplan.model.model import Model, Workload
 from ggplan.model.sources import open_model, open_workload
@@ -24,7 +26,8 @@ def plan(
 ) -> Plan:
     """Plan `model` on `rig`, which defaults to this machine. A model that does not fit is a Plan too.
 
-    `advise=False` skips the limits and the remedies, which take most of the time.
+    `advise=False` skips the limits and the remedies, which take most of the time. `verify=True` confirms the plan
+    with a dry run of `backend`, which is "llama-server" or "python" and defaults to the first that is installed.
     """
     settings = settings or Settings()
     read_flags(write_flags(settings))  # values set in code get the checks that flags get
@@ -44,7 +47,29 @@ def plan_workload(
     backend: str | None = None,
 ) -> Plan:
     """`plan`, for headers that are already read."""
-    return make_plan(workload, rig, settings, advise=advise)
+    if not rig.described:
+        learned = load_learned()
+        installation = locate(backend) if learned.builds else None
+        rig = learned.apply(rig, installation.key if installation else None)
+    described = {gpu.remote.endpoint for gpu in rig.gpus if gpu.remote}
+    unknown = [endpoint for endpoint in settings.rpc if endpoint not in described and not settings.cpu]
+    if not (unknown or verify):
+        return make_plan(workload, rig, settings, advise=advise)
+
+    # Only these paths start llama.cpp, so only they pay for importing what does.
+    from ggplan.backend.engine import open_engine
+    from ggplan.backend.rpc import with_remote_devices
+    from ggplan.backend.verify import require_verifiable, verified_plan
+
+    if verify:
+        require_verifiable(workload, rig)
+    engine = open_engine(backend)
+    if unknown:
+        rig = with_remote_devices(rig, unknown, engine)
+    if not verify:
+        return make_plan(workload, rig, settings, advise=advise)
+    rig = replace(rig, reserves_all_logits=engine.reserves_all_logits)
+    return verified_plan(rig, lambda corrected: make_plan(workload, corrected, settings, advise=advise), engine)
 
 
 def inspect(model: str | os.PathLike[str]) -> Model:

@@ -1,0 +1,152 @@
+"""llama-cpp-python's Llama, loaded exactly as planned, behind the OpenAI request bodies."""
+
+import base64
+import ctypes
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import psutil
+from llama_cpp import Llama, LlamaGrammar
+from llama_cpp import llama_cpp as llama
+
+from ggplan.backend.embedded.library import Ggml, context_params
+from ggplan.backend.embedded.requests import Body, RequestError, batch_of, chat_messages, sampling_options
+from ggplan.errors import MachineError
+from ggplan.settings import Settings
+
+
+class ServedModel:
+    """It has one sequence and no lock: call it from one thread."""
+
+    def __init__(self, launch: Settings, threads: int | None, batch_threads: int | None) -> None:
+        self._ggml, self._embeds = Ggml(launch.rpc), launch.embeddings
+        model, context = self._ggml.model_params(launch), context_params(launch)
+        context.n_threads = threads if threads and threads > 0 else _physical_cores()
+        context.n_threads_batch = batch_threads if batch_threads and batch_threads > 0 else context.n_threads
+        load, create = llama.llama_model_load_from_file, llama.llama_init_from_model
+        # Llama() drops unknown keywords and fills both structs itself, so they are swapped as it hands them over.
+        with (
+            patch.object(llama, "llama_model_load_from_file", lambda path, _: load(path, model)),
+            patch.object(llama, "llama_init_from_model", lambda loaded, _: create(loaded, context)),
+            patch("llama_cpp._internals.suppress_stdout_stderr"),  # it would hide the log
+        ):
+            self._llm = Llama(launch.model, n_ctx=context.n_ctx, n_batch=context.n_batch, verbose=False)
+        self._model, self._context = self._llm.model, self._llm.ctx
+        self._llm._n_ctx = min(llama.llama_n_ctx_seq(self._context), llama.llama_model_n_ctx_train(self._model))
+        self._llm._ctx.n_ctx = lambda: self._llm._n_ctx  # one sequence's share, not the total
+        self._llm.input_ids = np.zeros(self._llm._n_ctx, np.intc)
+        self._add_adapters(launch)
+        self._generates = bool(llama.llama_get_memory(self._context))
+        if self._generates:  # as llama-server warms up, so that readings after the load mean the same
+            self._prepare(reuse_prompt=False)
+            self._llm.eval([0])
+            self._llm.reset()
+
+    def completions(self, body: Body) -> Iterator[Body]:
+        prompts = batch_of(body, "prompt", self._llm.n_vocab())
+        if len(prompts) > 1:
+            raise RequestError("This backend takes one prompt in a request.")
+        tokens = self._tokens(prompts[0])
+        return self._generate(self._llm.create_completion, body, prompt=tokens, echo=bool(body.get("echo")))
+
+    def chat(self, body: Body) -> Iterator[Body]:
+        passed = {key: body[key] for key in ("tools", "tool_choice", "response_format") if body.get(key)}
+        wanted = passed.get("response_format")
+        if isinstance(wanted, dict) and wanted.get("type") == "json_schema":
+            schema = (wanted.get("json_schema") or {}).get("schema")
+            passed["response_format"] = {"type": "json_object", "schema": schema}
+        return self._generate(self._llm.create_chat_completion, body, messages=chat_messages(body), **passed)
+
+    def embeddings(self, body: Body) -> Iterator[Body]:
+        if not self._embeds:
+            raise RequestError("This server does not support embeddings. Start it with --embeddings.", 501)
+        inputs = [self._tokens(entry) for entry in batch_of(body, "input", self._llm.n_vocab())]
+        if (longest := max(map(len, inputs))) > self._llm.n_batch:
+            raise RequestError(f"An input has {longest} tokens, and the ubatch holds {self._llm.n_batch}. Raise -ub.")
+        data = []
+        for index, tokens in enumerate(inputs):
+            vector = self._embed(tokens)
+            packed = body.get("encoding_format") == "base64"
+            embedding = base64.b64encode(vector.astype("<f4").tobytes()).decode() if packed else vector.tolist()
+            data.append({"object": "embedding", "index": index, "embedding": embedding})
+        count = sum(map(len, inputs))
+        yield {"object": "list", "data": data, "usage": {"prompt_tokens": count, "total_tokens": count}}
+
+    def _tokens(self, prompt: str | list[int]) -> list[int]:
+        tokens = self._llm.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else prompt
+        if not 0 < len(tokens) < self._llm._n_ctx:
+            raise RequestError(
+                f"The prompt has {len(tokens)} tokens, and the context takes 1 to {self._llm._n_ctx - 1}."
+            )
+        return list(tokens)
+
+    def _prepare(self, reuse_prompt: bool) -> None:
+        if self._embeds:
+            llama.llama_set_embeddings(self._context, False)
+        # A sliding window has dropped the cells that going back to a shared prefix would need.
+        if not reuse_prompt or llama.llama_model_n_swa(self._model):
+            self._llm.reset()
+        llama.llama_perf_context_reset(self._context)
+
+    def _generate(self, create: Any, body: Body, **arguments: Any) -> Iterator[Body]:
+        if not self._generates:
+            raise RequestError("This model gives only embeddings.", 501)
+        options = sampling_options(body, self._llm.n_vocab())
+        if body.get("ignore_eos"):
+            ends = (
+                token for token in range(self._llm.n_vocab()) if llama.llama_vocab_is_eog(self._llm._model.vocab, token)
+            )
+            options["logit_bias"] = dict.fromkeys(ends, -np.inf) | options.get("logit_bias", {})
+        if isinstance(body.get("grammar"), str):
+            options["grammar"] = LlamaGrammar.from_string(body["grammar"], verbose=False)
+        self._prepare(reuse_prompt=body.get("cache_prompt") is not False)
+        if not body.get("stream"):
+            yield {**create(**arguments, **options), "timings": self._timings()}
+            return
+        for chunk in create(**arguments, **options, stream=True):
+            yield chunk
+        if (body.get("stream_options") or {}).get("include_usage"):
+            generated = self._timings()["predicted_n"] + 1  # the last token is sampled and never evaluated
+            prompt = max(0, self._llm.n_tokens + 1 - generated)
+            usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+            yield {**chunk, "choices": [], "usage": usage}
+
+    def _timings(self) -> Body:
+        perf = llama.llama_perf_context(self._context)
+        generated = perf.n_eval if perf.t_eval_ms else 0  # llama.cpp never reports a count below 1
+        return {
+            "prompt_n": perf.n_p_eval,
+            "prompt_per_second": perf.n_p_eval / perf.t_p_eval_ms * 1e3 if perf.t_p_eval_ms else None,
+            "predicted_n": generated,
+            "predicted_per_second": generated / perf.t_eval_ms * 1e3 if generated else None,
+        }
+
+    def _embed(self, tokens: list[int]) -> Any:
+        """A unit vector. A model that does not pool gives the mean of its tokens."""
+        self._llm.reset()
+        if self._generates:
+            llama.llama_memory_clear(llama.llama_get_memory(self._context), True)
+        llama.llama_set_embeddings(self._context, True)
+        self._llm._batch.set_batch(tokens, n_past=0, logits_all=True)
+        self._llm._ctx.decode(self._llm._batch)
+        pooled = llama.llama_get_embeddings_seq(self._context, 0)
+        shape = (1 if pooled else len(tokens), llama.llama_model_n_embd_out(self._model))
+        vector = np.ctypeslib.as_array(pooled or llama.llama_get_embeddings(self._context), shape).mean(axis=0)
+        return vector / (np.linalg.norm(vector) or 1)
+
+    def _add_adapters(self, launch: Settings) -> None:
+        adapters = [llama.llama_adapter_lora_init(self._model, os.fsencode(lora.path)) for lora in launch.loras]
+        if not adapters:
+            return
+        handles = (llama.llama_adapter_lora_p_ctypes * len(adapters))(*adapters) if all(adapters) else None
+        scales = (ctypes.c_float * len(adapters))(*(lora.scale for lora in launch.loras))
+        if handles is None or llama.llama_set_adapters_lora(self._context, handles, len(adapters), scales):
+            raise MachineError("a LoRA adapter does not fit this model")
+
+
+def _physical_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(psutil.cpu_count(logical=False) or allowed, allowed)

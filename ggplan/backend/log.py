@@ -1,0 +1,100 @@
+"""What llama.cpp's log says about a load: its buffers, its errors, and whether it is at work."""
+
+import re
+from collections import Counter, deque
+from typing import NamedTuple
+
+from ggplan.units import MiB
+
+HOST = "Host"
+KINDS = ("weights", "cache", "compute")
+
+_BUFFER = re.compile(r"^[^=]*?: +(\S+) +([\w ]+?) buffer size = +([\d.]+) MiB")
+_BREAKDOWN_ROW = re.compile(r"\| +- (\S+) .*\( *\d+ = +(\d+) \+ +(\d+) \+ +(\d+)\)")
+_FREE_AT_START = re.compile(r"using device (\S+) .* - (\d+) MiB free")
+_FAILED_MALLOC = re.compile(r"allocating ([\d.]+) MiB on device (\d+): cudaMalloc failed")
+_FAILED_BUFFER = re.compile(r"(?:failed|unable) to allocate (\S+) buffer(?: of size (\d+))?")
+_CURRENT_DEVICE = re.compile(r"current device: (\d+)")
+_OUT_OF_MEMORY = re.compile(r"CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED|resource allocation failed")
+_TASK = re.compile(r"slot .*?id +(\d+) \| task +-?\d+ \| (processing task|stop processing)")
+_ERROR = re.compile(r"^(?:[\d.]+ )?E |^error|\berror (?:loading|while)|CUDA error|GGML_ASSERT|\.(?:cpp|cu|c):\d+: ")
+_PREFIX = re.compile(r"^(?:[\d.]+ )?[DIWE] ")
+
+
+class FailedAllocation(NamedTuple):
+    buffer: str | None  # None where the log does not say
+    size: int  # 0 where it does not say
+
+
+class BackendLog:
+    """Fed by the thread that reads the backend's output."""
+
+    def __init__(self) -> None:
+        self.free_at_start: dict[str, int] = {}  # by device, once its CUDA context exists
+        self.breakdown: dict[str, tuple[int, ...]] = {}  # of a dry run: KINDS by device, rounded down to MiB
+        self.breakdown_done = False
+        self.failed_allocation: FailedAllocation | None = None
+        self.errors: deque[str] = deque(maxlen=20)
+        self.last_line = ""
+        self.busy_slots: set[str] = set()
+        self._sizes: Counter[tuple[str, str]] = Counter()
+        self._compute: dict[tuple[int, str], int] = {}
+        self._contexts = 0
+
+    @property
+    def buffers(self) -> Counter[tuple[str, str]]:
+        """Bytes by buffer name and kind."""
+        sizes = self._sizes.copy()
+        for (_, name), size in self._compute.copy().items():
+            sizes[name, "compute"] += size
+        return sizes
+
+    def forget_errors(self) -> None:
+        """What the backend survived does not explain a later failure."""
+        self.failed_allocation = None
+        self.errors.clear()
+
+    def feed(self, line: str) -> None:
+        text = _PREFIX.sub("", line).strip()
+        self.last_line = text or self.last_line
+        if _ERROR.search(line) and text:
+            self.errors.append(text)
+        if match := _TASK.search(text):
+            (self.busy_slots.add if match[2] == "processing task" else self.busy_slots.discard)(match[1])
+        elif "all slots are idle" in text:
+            self.busy_slots.clear()
+        elif "constructing llama_context" in text:
+            self._contexts += 1
+        elif match := _BUFFER.search(text):
+            self._add_buffer(match[1], match[2], round(float(match[3]) * MiB))
+        elif match := _FREE_AT_START.search(text):
+            self.free_at_start.setdefault(match[1], int(match[2]) * MiB)
+        elif "memory_breakdown" in text:
+            self._add_breakdown_row(text)
+        else:
+            self._note_out_of_memory(text)
+
+    def _add_buffer(self, name: str, label: str, size: int) -> None:
+        if label == "compute":  # logged again whenever a context reserves it again
+            self._compute[self._contexts, name] = size
+        elif label != "output":
+            self._sizes[name, "weights" if label in ("model", "LoRA") else "cache"] += size
+
+    def _add_breakdown_row(self, text: str) -> None:
+        if (match := _BREAKDOWN_ROW.search(text)) and not self.breakdown_done:
+            self.breakdown[match[1]] = tuple(int(size) * MiB for size in match.groups()[1:])
+        elif "- Host" in text:  # the row after the last GPU's
+            self.breakdown_done = True
+
+    def _note_out_of_memory(self, text: str) -> None:
+        known = self.failed_allocation
+        if "retrying without pipeline parallelism" in text:
+            self.forget_errors()
+        elif match := _FAILED_MALLOC.search(text):
+            self.failed_allocation = FailedAllocation(f"CUDA{match[2]}", round(float(match[1]) * MiB))
+        elif (match := _FAILED_BUFFER.search(text)) and not known:
+            self.failed_allocation = FailedAllocation(match[1], int(match[2] or 0))
+        elif _OUT_OF_MEMORY.search(text):
+            self.failed_allocation = FailedAllocation(None, 0)
+        elif (match := _CURRENT_DEVICE.search(text)) and known and known.buffer is None:
+            self.failed_allocation = FailedAllocation(f"CUDA{match[1]}", 0)

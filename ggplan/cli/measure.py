@@ -1,0 +1,140 @@
+"""ggplan doctor --measure: predicted against measured, as a report to attach to a bug."""
+
+import argparse
+import platform
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from ggplan import __version__
+from ggplan.backend.address import spare_address
+from ggplan.backend.client import embeds
+from ggplan.backend.dialect import spell
+from ggplan.backend.engine import Engine
+from ggplan.backend.plan_json import SCHEMA
+from ggplan.backend.server import Server
+from ggplan.cli.lifetime import Stopped, stopping_on_signals
+from ggplan.cli.output import print_json, show
+from ggplan.cli.run import HANG_SECONDS
+from ggplan.cli.run_view import RunReporter
+from ggplan.cli.serving import Job
+from ggplan.hardware.detect import detect_rig
+from ggplan.settings import Settings
+from ggplan.solver.plan import Plan
+from ggplan.text import shell_word
+from ggplan.units import MiB, format_size
+
+_DEPTH, _NEW_TOKENS = 1024, 64
+
+
+class _Recorder(RunReporter):
+    """Keeps what `run` would show, for the report."""
+
+    def __init__(self, verbose: bool) -> None:
+        super().__init__(verbose, as_json=False)
+        self.warnings: list[str] = []
+
+    def retry(self, message: str) -> None:
+        self.warnings.append(message)
+        super().retry(message)
+
+    def ready(self, plan: Plan, server: Server) -> None:
+        self.plan = plan
+        self.note("Measuring speed.")
+
+
+def measure(settings: Settings, options: argparse.Namespace) -> int:
+    # Speed is predicted at the depth that the measurement reaches, not at half of a long context.
+    job = Job(replace(settings, depth=settings.depth or _DEPTH), detect_rig, options.backend)
+    timings: dict[str, Any] = {}
+
+    def time_a_request(server: Server) -> None:
+        plan, server.stage = server.plan, "while its speed was measured"
+        if not embeds(plan):
+            prompt = max(1, min(plan.speed.depth, plan.sequence_context - _NEW_TOKENS - 4))
+            response = server.evaluate(prompt, _NEW_TOKENS)
+            timings.update(response.json().get("timings", {}) if response.is_success else {})
+
+    with _Recorder(options.verbose) as recorder, stopping_on_signals(), redirect_stdout(sys.stderr):
+        try:
+            supervisor = job.supervisor(spare_address(), recorder, HANG_SECONDS)
+            supervisor.with_server(time_a_request)
+        except Stopped as stopped:
+            return 128 + stopped.signal_number
+    report = _report(recorder.plan, supervisor.engine, timings, recorder.warnings)
+    if options.json:
+        print_json(report)
+    else:
+        show(_markdown(report))
+    return 0
+
+
+def _report(plan: Plan, engine: Engine, timings: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
+    """It names no folder, UUID or other process, so that it can be posted as it is."""
+    model, speed = plan.model, plan.speed
+    args = spell(replace(plan, launch=replace(plan.launch, backend_args=())), engine)
+    for file in plan.workload.files:
+        args = [word.replace(file.path, PurePath(file.path).name) for word in args]
+    rates = (("prefill", speed.prefill, "prompt"), ("decode", speed.decode, "predicted"))
+    return {
+        "schema": SCHEMA,
+        "ggplan": __version__,
+        "system": f"{platform.platform()}, Python {platform.python_version()}",
+        "backend": f"{engine.name} {engine.version}",
+        "model": f"{model.name} ({model.architecture}, {model.quantization}, {format_size(model.weights_bytes)})",
+        "confidence": plan.confidence,
+        "devices": [
+            {"name": device.name, "model": device.gpu.model, "free_bytes": device.free_bytes} for device in plan.devices
+        ],
+        "host": vars(plan.rig.host),
+        "args": args,
+        "memory": [comparison._asdict() for comparison in plan.comparisons],
+        "speed": [
+            {
+                "phase": phase,
+                **rate._asdict(),
+                "measured": timings.get(f"{key}_per_second"),
+                "tokens": timings.get(f"{key}_n"),
+            }
+            for phase, rate, key in rates
+        ],
+        "warnings": warnings,
+    }
+
+
+def _markdown(report: dict[str, Any]) -> list[str]:
+    host = report["host"]
+    facts = [f"{key.capitalize()}: {report[key]}" for key in ("system", "backend", "model", "confidence")]
+    facts += [f"{gpu['name']}: {gpu['model']}, {format_size(gpu['free_bytes'])} free" for gpu in report["devices"]]
+    facts.append(f"Host: {format_size(host['free_bytes'])} free, {host['bandwidth'] / 1e9:.0f} GB/s")
+    memory = (
+        (device, kind, *(f"{size / MiB:,.1f}" for size in (predicted, measured, measured - predicted)))
+        for device, kind, predicted, measured in (row.values() for row in report["memory"])
+    )
+    speed = (
+        (
+            row["phase"],
+            f"{row['estimate']:,.1f} ({row['low']:,.1f} to {row['high']:,.1f})",
+            f"{row['measured']:,.1f} over {row['tokens']:,} tokens" if row["measured"] else "not measured",
+        )
+        for row in report["speed"]
+    )
+    return [
+        f"## ggplan {report['ggplan']}: predicted against measured",
+        "",
+        *(f"- {fact}" for fact in facts),
+        *(f"- Warning: {warning}" for warning in report["warnings"]),
+        "",
+        "    " + " ".join(map(shell_word, report["args"])),
+        *_table(("Device", "MiB", "Predicted", "Measured", "Difference"), memory),
+        "",
+        "A predicted total is the peak at a full context. A measured one is the driver's, after one full ubatch.",
+        *_table(("Tokens/s", "Predicted", "Measured"), speed),
+    ]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    return ["", *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))]

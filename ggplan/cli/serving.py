@@ -1,0 +1,128 @@
+"""From the command line's settings to a supervised backend, for `run` and `doctor --measure`."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ggplan.api import plan_workload
+from ggplan.backend.address import KEY_VARIABLE, Address, address_of
+from ggplan.backend.arguments import server_args, server_env
+from ggplan.backend.diagnosis import require_complete
+from ggplan.backend.engine import Engine, open_engine
+from ggplan.backend.installed import locate
+from ggplan.backend.launch import Launch, launch_of
+from ggplan.backend.plan_json import plan_json
+from ggplan.backend.rpc import with_remote_devices
+from ggplan.backend.saved_plan import SavedPlan
+from ggplan.backend.supervisor import Supervisor, require_fit
+from ggplan.cli.lifetime import Stopped, stopping_on_signals
+from ggplan.cli.output import print_json
+from ggplan.cli.run_view import RunReporter
+from ggplan.errors import DoesNotFitError, MachineError
+from ggplan.hardware.rig import Rig
+from ggplan.model.model import Workload
+from ggplan.model.sources import open_workload
+from ggplan.settings import Settings
+from ggplan.solver.plan import Plan
+from ggplan.text import shell_word
+
+
+@dataclass
+class Job:
+    settings: Settings
+    read_rig: Callable[[], Rig]
+    backend: str | None
+    verify: bool = False
+    saved: SavedPlan | None = None
+
+    def open(self) -> Workload:
+        return require_complete(open_workload(self.settings))
+
+    def plan(self, workload: Workload, rig: Rig, engine: Engine | None) -> Plan:
+        settings = self.settings
+        described = (gpu.remote.endpoint for gpu in rig.gpus if gpu.remote)
+        endpoints = () if settings.cpu or rig.described else settings.rpc or tuple(dict.fromkeys(described))
+        if engine and endpoints:
+            rig = with_remote_devices(rig, endpoints, engine)
+        if self.saved:
+            self.saved.check_files(workload)
+            rig, settings = self.saved.pin(rig, settings)
+        verify = self.verify and not any(file.remote_args for file in workload.files)
+        plan = plan_workload(workload, rig, settings, advise=False, verify=verify, backend=self.backend)
+        if plan.fits:
+            return plan
+        if self.saved:  # remedies would be flags, which a replay does not take
+            changed = f"The memory no longer matches {self.saved.path}: free some, or save a new plan."
+            return replace(plan, refusals=(*plan.refusals, changed))
+        return plan_workload(workload, rig, settings, verify=verify, backend=self.backend)
+
+    def supervisor(self, address: Address, reporter: RunReporter, patience: float) -> Supervisor:
+        """Makes every check that needs no load, and then downloads what is remote."""
+        workload = self.open()
+        try:
+            address.require_free()
+            engine = open_engine(self.backend)
+        except MachineError:
+            if not self.settings.rpc:  # that it does not fit is the more basic news
+                require_fit(replace(self, verify=False).plan(workload, self.read_rig(), None), reporter)
+            raise
+        if any(file.remote_args for file in workload.files):
+            from ggplan.model.download import download_workload
+
+            require_fit(self.plan(workload, self.read_rig(), engine), reporter)
+            workload = require_complete(download_workload(workload, self.settings, reporter.downloaded))
+        return Supervisor(
+            workload=workload,
+            engine=engine,
+            address=address,
+            reporter=reporter,
+            read_rig=self.read_rig,
+            make_plan=lambda files, rig: self.plan(files, rig, engine),
+            patience=patience,
+        )
+
+
+def serve(job: Job, options: argparse.Namespace) -> int:
+    address, supervisor = address_of(job.settings), None
+    with RunReporter(options.verbose, options.json) as reporter, stopping_on_signals():
+        if address.is_exposed:
+            reporter.warn(
+                f"Listening on {address.host} with no key: anyone who can reach port {address.port} can use the "
+                f"model. Set {KEY_VARIABLE}, or give --api-key."
+            )
+        try:
+            supervisor = job.supervisor(address, reporter, options.hang_timeout)
+            supervisor.serve(options.restart)
+        except Stopped as stopped:
+            reporter.note("Stopped.")
+            return 0 if supervisor and supervisor.has_served else 128 + stopped.signal_number
+        except DoesNotFitError as error:
+            if not options.json:
+                raise
+            reporter.error(str(error))  # the plan that was printed is the one JSON document
+    return DoesNotFitError.exit_code
+
+
+def show_launch(job: Job, as_json: bool) -> int:
+    workload, address, reporter = job.open(), address_of(job.settings), RunReporter(False, as_json)
+    engine = open_engine(job.backend) if job.backend or locate() else None
+    rig = job.read_rig()
+    plan = job.plan(workload, replace(rig, reserves_all_logits=bool(engine and engine.reserves_all_logits)), engine)
+    if not plan.fits:
+        reporter.planned(plan)
+        return DoesNotFitError.exit_code
+    if engine:
+        launch = launch_of(plan, engine, address)
+    else:
+        command = ["llama-server", *server_args(plan), "--host", address.host, "--port", str(address.port)]
+        launch = Launch(command, server_env(plan), [], ["No backend is installed, so this is for the current one."])
+    secret = [f"The launch also gets the API key, in {KEY_VARIABLE}."] if address.api_key else []
+    for warning in (*plan.warnings, *launch.warnings, *secret):
+        reporter.warn(warning)
+    if as_json:
+        print_json({**plan_json(plan), "launch": {"command": launch.command, "env": launch.env, "unset": launch.unset}})
+        return 0
+    unset = ["env", *(word for name in launch.unset for word in ("-u", shell_word(name)))] if launch.unset else []
+    variables = (f"{name}={shell_word(value)}" for name, value in launch.env.items())
+    print(*unset, *variables, *map(shell_word, launch.command))
+    return 0
