@@ -107,3 +107,13 @@ class Machine:
         for process in self._processes:
             process.kill()
             process.wait()
+
+
+def assert_buffers_match(plan):
+    """In what `run --json` printed, the logged weights and cache of every GPU equal the plan's within 0.1 MiB."""
+    logged = {(row["device"], row["kind"]): row["measured_bytes"] for row in plan["comparisons"]}
+    assert plan["devices"]
+    for device in plan["devices"]:
+        for kind in ("weights", "cache"):
+            difference = logged.get((device["name"], kind), 0) - device[f"{kind}_bytes"]
+            assert abs(difference) <= 0.1 * MiB, f"{device['name']} {kind}: {difference / MiB:+.2f} MiB"
