@@ -167,7 +167,7 @@ UNPRICED_FLAGS: Mapping[str, str | None] = {
 # fmt: on
 
 # A plan always runs with llama.cpp's own fitting off, so these say nothing.
-_FIT_FLAGS = ("-fit", "--fit", "-fitt", "--fit-target", "-fitc", "--fit-ctx")
+FIT_FLAGS = ("-fit", "--fit", "-fitt", "--fit-target", "-fitc", "--fit-ctx")
 _SECRET_FIELDS = ("api_key", "hf_token")
 
 FLAGS = {name: flag for group in FLAG_GROUPS.values() for flag in group for name in flag.names + flag.negations}
@@ -183,9 +183,9 @@ def read_flags(args: Iterable[str], base: Settings | None = None) -> Settings:
         if name.startswith("--"):
             name = name.replace("_", "-")  # as llama.cpp does
         flag = FLAGS.get(name)
-        if name in UNPRICED_FLAGS or (name.endswith("-default") and name.startswith("--")):
+        if name in UNPRICED_FLAGS or (name.endswith(("-default", "-spec")) and name.startswith("--")):
             raise UsageError(f"{name} changes memory in a way that ggplan cannot predict. Leave it out.")
-        if name in _FIT_FLAGS:
+        if name in FIT_FLAGS:
             if pending and not equals:
                 pending.pop()
         elif flag is None:

@@ -1,28 +1,63 @@
 """ggplan plan"""
 
 import argparse
+import sys
 
 from ggplan.api import plan_workload
 from ggplan.backend.plan_json import plan_json
-from ggplan.cli.options import add_json, add_planning, rig_of, settings_of
+from ggplan.cli.options import add_json, add_planning, completes_files, rig_of, settings_of
 from ggplan.cli.output import print_json, show, warn
-from ggplan.cli.plan_view import plan_view
+from ggplan.cli.plan_view import plan_view, summary_view
+from ggplan.errors import UsageError
 from ggplan.model.sources import open_workload
+from ggplan.solver.plan import Plan
+
+EXPORTS = ("posix", "powershell", "preset", "llama-swap", "compose", "python")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_planning(parser)
+    group = parser.add_argument_group("output")
+    group.add_argument(
+        "--format",
+        type=str.lower,
+        choices=EXPORTS,
+        help="print only a llama-server command, a preset section, a llama-swap entry, a Compose service or Python",
+    )
+    group.add_argument("--name", help="of that section, entry or service (default: the file's)")
+    completes_files(group.add_argument("--save", metavar="FILE", help="also write the plan there, for `run --plan`"))
     add_json(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.json and options.format:
+        raise UsageError("--json and --format both write to stdout. Keep one.")
     settings = settings_of(options)
     workload = open_workload(settings)
     plan = plan_workload(workload, rig_of(options), settings, verify=options.verify, backend=options.backend)
+    if options.save and plan.fits:
+        from ggplan.backend.saved_plan import save_plan
+
+        save_plan(plan, options.save)
     if options.json:
         print_json(plan_json(plan))
+    elif options.format:
+        _print_export(plan, options.format, options.name)
     else:
         show(plan_view(plan))
     for warning in plan.warnings:
         warn(warning)
+    if options.save and not plan.fits:
+        warn(f"The plan does not fit, so {options.save} was not written.")
     return 0 if plan.fits else 1
+
+
+def _print_export(plan: Plan, format: str, name: str | None) -> None:
+    if not plan.fits:  # stdout stays empty, so that no file is made of a plan that would fail
+        show(summary_view(plan), sys.stderr)
+        return
+    from ggplan.export.formats import export
+
+    sys.stdout.buffer.write(export(plan, format, name).encode())  # a file's content, whatever the console's code page
+    if plan.launch.api_key:
+        warn("The API key is not exported. Set LLAMA_API_KEY where the server runs.")

@@ -163,7 +163,7 @@ def not_the_hub(url: str) -> MachineError:
 def _parse(url: str) -> httpx.URL:
     with suppress(httpx.InvalidURL, ValueError):
         parsed = httpx.URL(url)
-        if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 65536:
+        if parsed.scheme in ("http", "https") and re.fullmatch(r"[\w.:-]+", parsed.host) and (parsed.port or 0) < 65536:
             parsed.raw_host.decode().encode("idna")  # as the socket will
             return parsed
     raise UsageError(f"{shown(url)!r} is not an http or https address. Check it, and HF_ENDPOINT if that is set.")

@@ -1,0 +1,1 @@
+"""`ggplan check`: reads deployments from the files that describe them, plans them, and judges the plans."""

@@ -1,0 +1,49 @@
+"""A command line that someone deploys, as the models that it serves."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ggplan.check.deployment import Deployment, Lineup, Paths
+from ggplan.check.launcher import Launch, find_launch
+from ggplan.check.preset import read_preset
+from ggplan.check.server_command import server_deployment
+from ggplan.check.server_options import take_option
+from ggplan.errors import UsageError
+from ggplan.flags import read_flags
+from ggplan.hardware.rig import Rig
+
+
+def inherited_variables(rig: Rig) -> dict[str, str]:
+    """What a server started from this shell would read. A detected rig already reflects CUDA's variables."""
+    prefixes = ("LLAMA_ARG_", "CUDA_") if rig.described else ("LLAMA_ARG_",)
+    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+
+
+def read_command(base: Deployment, words: list[str], env: Mapping[str, str], paths: Paths) -> list[Lineup]:
+    launch = find_launch(words)
+    if launch is None:
+        raise UsageError("this command does not start llama-server. Write it like: llama-server -m model.gguf -c 8192")
+    return read_launch(base, launch, env, paths)
+
+
+def read_launch(base: Deployment, launch: Launch, inherited: Mapping[str, str], paths: Paths) -> list[Lineup]:
+    env = launch.env if launch.contained else {**inherited, **launch.env}
+    paths = paths._replace(moved=launch.mounts + paths.moved)
+    if launch.program == "ggplan":
+        return [(_ggplan_deployment(base, launch.args, paths),)]
+    preset, args = take_option(launch.args, "--models-preset")
+    if preset := preset or env.get("LLAMA_ARG_MODELS_PRESET"):
+        env = {name: value for name, value in env.items() if name != "LLAMA_ARG_MODELS_PRESET"}
+        return read_preset(base, Path(paths.find(preset)), env, paths, args)
+    return [(server_deployment(base, args, env, paths),)]
+
+
+def _ggplan_deployment(base: Deployment, args: list[str], paths: Paths) -> Deployment:
+    _, args = take_option(args, "--backend", "--gpu", "--ram", "--hardware")
+    end = args.index("--") if "--" in args else len(args)
+    own = read_flags(args[:end])
+    model = next((word for word in own.backend_args if not word.startswith("-")), own.model)
+    settings = read_flags(args[end + 1 :], replace(own, model=model, backend_args=()))
+    return replace(base, settings=paths.locate(settings))

@@ -1,0 +1,91 @@
+"""What is checked: a model with its flags on a rig, and what must hold of its plan."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice, product
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from ggplan.errors import UsageError
+from ggplan.hardware.rig import Rig
+from ggplan.model.sources import is_path
+from ggplan.settings import Settings
+from ggplan.units import MiB
+
+T = TypeVar("T")
+MAX_COMBINATIONS = 1024
+
+
+class Expectations(NamedTuple):
+    fits: bool = True
+    gpu_only: bool = False
+    min_context: int = 0  # per sequence
+    min_headroom: int = 0  # bytes beyond the margin, on every GPU in use
+    min_speed: float = 0  # modelled tokens per second of decoding
+    allow_incomplete: bool = False
+
+
+class StockServer(NamedTuple):
+    """What decides a llama-server's placement, besides its Settings. The defaults are its own."""
+
+    fit: bool = True
+    fit_target: tuple[int, ...] = (1024 * MiB,)
+    fit_context: int = 4096
+    cuda_env: Mapping[str, str] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    name: str
+    rig: Rig
+    rig_name: str
+    settings: Settings = field(default_factory=Settings)
+    expect: Expectations = field(default_factory=Expectations)
+    server: StockServer | None = None  # None where ggplan makes the choices
+    warnings: tuple[str, ...] = ()
+    skipped: str | None = None  # why it cannot be priced
+
+
+# Deployments that run at the same time on one rig. One deployment can be in several lineups.
+Lineup = tuple[Deployment, ...]
+
+
+def combine(choices: Iterable[Sequence[tuple[T, ...]]]) -> list[tuple[T, ...]]:
+    """Every way to take one alternative from each of `choices`, joined."""
+    ways = list(islice(product(*choices), MAX_COMBINATIONS + 1))
+    if len(ways) > MAX_COMBINATIONS:
+        raise UsageError(f"over {MAX_COMBINATIONS} combinations of models can run at once. Use fewer alternatives.")
+    return [tuple(member for part in way for member in part) for way in ways]
+
+
+class Paths(NamedTuple):
+    """Finds here the files that a deployment names."""
+
+    folder: Path = Path()  # relative paths start here
+    moved: tuple[tuple[str, str], ...] = ()  # (start, replacement), each step applied to the result of the last
+    home: Path | None = None  # the server's working folder, tried for a file that is not in `folder`
+
+    def find(self, name: str) -> str:
+        if not is_path(name):
+            return name
+        for start, replacement in self.moved:
+            plain, prefix = name.replace("\\", "/"), start.replace("\\", "/").rstrip("/")
+            if plain == prefix or plain.startswith(f"{prefix}/"):
+                name = replacement + plain[len(prefix) :]
+        spellings = (os.path.expanduser(name), name.replace("\\", "/"))  # a file written on Windows
+        places = [folder / spelling for folder in (self.folder, self.home) if folder for spelling in spellings]
+        return str(next(filter(os.path.exists, places), places[0]))
+
+    def locate(self, settings: Settings) -> Settings:
+        return replace(
+            settings,
+            model=settings.model and self.find(settings.model),
+            mmproj=settings.mmproj and self.find(settings.mmproj),
+            draft_model=settings.draft_model and self.find(settings.draft_model),
+            loras=tuple(lora._replace(path=self.find(lora.path)) for lora in settings.loras),
+        )
+
+    def beside(self, file: Path) -> "Paths":
+        """For the paths inside `file`, which a server would look for in its working folder."""
+        return self._replace(folder=file.parent, home=self.folder)

@@ -1,0 +1,84 @@
+"""Finds the server inside a command line: behind variables, wrappers, or `docker run`."""
+
+import re
+import shlex
+from typing import Literal, NamedTuple
+
+from ggplan.errors import UsageError
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_WINDOWS = re.compile(r"(^|[\s\"'=])([A-Za-z]:|\.{1,2})\\|\.exe\b|\w\\[\w.-]+\.gguf")
+_DOCKER_SWITCHES = re.compile(r"--(rm|init|detach|interactive|tty|privileged|read-only|quiet|replace)|-[ditqP]+")
+
+
+class Launch(NamedTuple):
+    program: Literal["llama-server", "ggplan"]
+    args: list[str]
+    env: dict[str, str]
+    mounts: tuple[tuple[str, str], ...] = ()  # (in the container, on the host)
+    contained: bool = False  # it inherits no variable
+
+
+def split_command(text: str) -> list[str]:
+    """The words of `text` as a POSIX shell reads them; in a Windows command, backslashes are kept."""
+    lexer = shlex.shlex(re.sub(r"(?<=\s)[\\^`][ \t]*\n|\\\n", "", text), posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if _WINDOWS.search(text):
+        lexer.escape = ""
+    try:
+        return list(lexer)
+    except ValueError as error:
+        raise UsageError(f"cannot read the command: {str(error).lower()}. Check its quotes.") from None
+
+
+def find_launch(words: list[str]) -> Launch | None:
+    """None if `words` start some other program."""
+    env: dict[str, str] = {}
+    for at, word in enumerate(words):
+        program = re.split(r"[/\\]", word)[-1].lower().removesuffix(".exe")
+        first, rest = words[at + 1 : at + 2], words[at + 2 :]
+        if assignment := _ASSIGNMENT.fullmatch(word):
+            env[assignment[1]] = assignment[2]
+        elif program in ("sh", "bash") and first == ["-c"] and rest:
+            inner = find_launch(split_command(rest[0]))
+            return inner and inner._replace(env=env | inner.env)
+        elif program.startswith("llama-server") or word.endswith("llama.cpp/server"):
+            return Launch("llama-server", first + rest, env)
+        elif (program, *first) in (("llama", "serve"), ("ggplan", "run")):
+            return Launch("ggplan" if program == "ggplan" else "llama-server", rest, env)
+        elif program in ("docker", "podman") and first == ["run"]:
+            return _in_container(rest, env)
+    return None
+
+
+def _in_container(words: list[str], outer_env: dict[str, str]) -> Launch | None:
+    env, pending = {"NVIDIA_VISIBLE_DEVICES": "none"}, iter(words)
+    mounts: list[tuple[str, str]] = []
+    for word in pending:
+        if not word.startswith("-"):
+            args = list(pending)
+            if args and not args[0].startswith("-"):  # the image runs the program that is named
+                inner = find_launch(args)
+                return inner and Launch(inner.program, inner.args, env | inner.env, tuple(mounts), True)
+            is_server = re.search(r"llama[.-]?(cpp|server)", word.lower())
+            return Launch("llama-server", args, env, tuple(mounts), True) if is_server else None
+        name, equals, value = word.partition("=")
+        if not equals and not _DOCKER_SWITCHES.fullmatch(name):
+            value = next(pending, "")
+        if name in ("-e", "--env"):
+            key, given, setting = value.partition("=")
+            env |= {key: setting} if given else {key: outer_env[key]} if key in outer_env else {}
+        elif name in ("-v", "--volume") and (bind := re.match(r"((?:\w:)?[^:]+):([^:]+)", value)):
+            mounts.append((bind[2], bind[1]))
+        elif name == "--mount":
+            fields = dict(part.partition("=")[::2] for part in value.split(","))
+            source, target = fields.get("source") or fields.get("src"), fields.get("target") or fields.get("dst")
+            mounts += [(target, source)] if source and target else []
+        elif name == "--gpus" or (name == "--device" and value.startswith("nvidia.com/gpu=")):
+            chosen = re.search(r"(?:device|gpu)=([^\"']+)", value)
+            counted = ",".join(map(str, range(int(value)))) if re.fullmatch(r"\d{1,2}", value) else "all"
+            earlier = "" if env["NVIDIA_VISIBLE_DEVICES"] == "none" else f"{env['NVIDIA_VISIBLE_DEVICES']},"
+            env["NVIDIA_VISIBLE_DEVICES"] = earlier + (chosen[1] if chosen else counted)
+        elif name == "--runtime" and value == "nvidia" and env["NVIDIA_VISIBLE_DEVICES"] == "none":
+            env["NVIDIA_VISIBLE_DEVICES"] = "all"
+    return None

@@ -1,0 +1,92 @@
+"""A llama-swap config, as deployments."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ggplan.check.command import read_launch
+from ggplan.check.deployment import Deployment, Lineup, Paths, combine
+from ggplan.check.launcher import find_launch, split_command
+from ggplan.check.swap_groups import coexisting, section
+from ggplan.config.text_file import at_place, read_text
+from ggplan.errors import UsageError, did_you_mean
+
+_MACRO = re.compile(r"\$\{([\w.-]+)\}")
+_FIRST_PORT = 5800
+_LONGEST_COMMAND = 100_000
+_DEEPEST_MACRO = 32
+
+
+def read_llama_swap(base: Deployment, path: Path, env: Mapping[str, str], paths: Paths) -> list[Lineup]:
+    config, lines = _load(path)
+    with at_place(str(path)):
+        models, macros = section(config, "models"), section(config, "macros")
+        if not models:
+            hint = " Check the spelling of `models`." if did_you_mean("models", map(str, config)) else ""
+            raise UsageError(f"there is no `models:` with entries, so this is not a llama-swap config.{hint}")
+        sets = coexisting(config, list(models))
+    lineups: dict[str, list[Lineup]] = {}
+    for name in models:
+        with at_place(f"{path}:{lines.get(name, 1)}: models.{name}"):
+            entry = section(models, name)
+            own = {"PORT": _FIRST_PORT, "MODEL_ID": name, **macros, **section(entry, "macros")}
+            named = replace(base, name=f"{base.name}/{name}".lstrip("/"))
+            lineups[name] = _read_model(named, entry, own, env, paths.beside(path))
+    return [lineup for names in sets for lineup in combine(lineups[name] for name in names)]
+
+
+def _load(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+    """The config, and the line of each model."""
+    try:
+        loader = yaml.SafeLoader(read_text(path))
+        root = loader.get_single_node()
+        config = loader.construct_document(root) if isinstance(root, yaml.MappingNode) else {}
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place, problem = f"{path}:{mark.line + 1}" if mark else path, getattr(error, "problem", error)
+        raise UsageError(f"{place}: not valid YAML ({problem}). Check the indents and the quotes.") from None
+    sections = root.value if isinstance(root, yaml.MappingNode) else []
+    listed = [node for key, node in sections if key.value == "models" and isinstance(node, yaml.MappingNode)]
+    return config, {str(key.value): key.start_mark.line + 1 for node in listed for key, _ in node.value}
+
+
+def _read_model(
+    base: Deployment, entry: Mapping[str, Any], macros: Mapping[str, Any], inherited: Mapping[str, str], paths: Paths
+) -> list[Lineup]:
+    if not isinstance(entry.get("cmd"), str):
+        raise UsageError(f"this model needs a `cmd` that is text. Its keys are {', '.join(entry) or 'missing'}.")
+    variables = entry.get("env") or []
+    if not isinstance(variables, list) or not all(isinstance(item, str) and "=" in item for item in variables):
+        raise UsageError('`env` must be a list of entries like - "CUDA_VISIBLE_DEVICES=0".')
+    env = {**inherited, **dict(_substitute(item, macros, inherited).partition("=")[::2] for item in variables)}
+    words = split_command(_substitute(entry["cmd"], macros, inherited))
+    launch = find_launch(words)
+    if launch is None:
+        return [(replace(base, skipped="It does not start llama-server, so its memory is not counted."),)]
+    return read_launch(base, launch, env, paths)
+
+
+def _substitute(text: str, macros: Mapping[str, Any], env: Mapping[str, str]) -> str:
+    def value(match: re.Match[str]) -> str:
+        name = match[1]
+        if name.startswith("env."):
+            # CI lacks the server's secrets, so an unset variable stays as a word, and fails only if it matters.
+            return env.get(name[4:], os.environ.get(name[4:], f"${name[4:]}"))
+        if name not in macros:
+            raise UsageError(f"the macro ${{{name}}} is not defined.{did_you_mean(name, macros)}")
+        if isinstance(macros[name], list | dict):
+            raise UsageError(f"the macro {name!r} must be text or a number.")
+        return str(macros[name]).lower() if isinstance(macros[name], bool) else str(macros[name])
+
+    for _ in range(_DEEPEST_MACRO):
+        text, count = _MACRO.subn(value, re.sub(r"(?m)^\s*#.*$", "", text))
+        if not count:
+            return text
+        if len(text) > _LONGEST_COMMAND:
+            break
+    raise UsageError("a macro refers to itself. Break the loop.")

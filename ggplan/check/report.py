@@ -1,0 +1,145 @@
+"""The results as the JSON document of report.schema.json. Every other format is drawn from it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ggplan.backend.plan_json import plan_json
+from ggplan.check.runner import Result
+from ggplan.config.text_file import read_text
+from ggplan.errors import UsageError
+from ggplan.units import format_size
+
+SCHEMA = 1
+STATUSES = ("passed", "failed", "error", "skipped")
+Document = dict[str, Any]
+_PARTS = ("weights_bytes", "cache_bytes", "compute_bytes", "overhead_bytes")
+_VERDICTS = {"passed": "pass", "failed": "FAIL", "error": "ERROR", "skipped": "skip"}
+
+
+class Figures(NamedTuple):
+    gpu_bytes: int
+    host_bytes: int  # without the prompt cache, which takes whatever is free
+    headroom_bytes: int  # on the tightest GPU; on the host if no GPU is used
+    context: int  # per sequence
+    tokens_per_second: float
+
+
+Baseline = Mapping[str, Figures | None]
+
+
+def _figures(plan: Document) -> Figures:
+    devices, host = plan["devices"], plan["host"]
+    return Figures(
+        sum(int(device[part]) for device in devices for part in _PARTS),
+        sum(int(host[part]) for part in _PARTS),
+        min(int(device["headroom_bytes"]) for device in devices or [host]),
+        int(plan["sequence_context"]),
+        float(plan["speed"]["decode_tokens_per_second"]["estimate"]),
+    )
+
+
+def load_baseline(path: Path) -> Baseline:
+    """The figures in an earlier `check --json` or `plan --json`."""
+    try:
+        document = json.loads(read_text(path))
+        if document["schema"] != SCHEMA:
+            raise UsageError(f"{path}: this baseline has schema {document['schema']!r}, not {SCHEMA}. Write it again.")
+        entries = document.get("deployments", [{"name": "", "plan": document}])
+        return {str(entry["name"]): _figures(entry["plan"]) if entry["plan"] else None for entry in entries}
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
+        raise UsageError(f"{path}: this is not a baseline. Write one with `ggplan check --json`.") from None
+
+
+def build_report(results: Sequence[Result], baseline: Baseline | None = None, *, lone: bool = False) -> Document:
+    """With `lone`, one model is compared with a baseline of one, whatever their names."""
+    entries = [_entry(result) for result in results]
+    code = max(result.exit_code for result in results)
+    report = {
+        "schema": SCHEMA,
+        "passed": not code,
+        "fits": all(result.plan.fits if result.plan else not result.error for result in results),
+        "exit_code": code,
+        "counts": {status: sum(result.status == status for result in results) for status in STATUSES},
+        "deployments": entries,
+    }
+    if error := next((result.error for result in results if result.error and result.exit_code == code), None):
+        report["error"] = str(error)
+    if baseline is not None:
+        if lone and len(baseline) == len(entries) == 1:
+            baseline = {entries[0]["name"]: next(iter(baseline.values()))}
+        for entry in entries:
+            before, now = baseline.get(entry["name"]), entry["figures"]
+            entry["change"] = before and now and {key: now[key] - old for key, old in before._asdict().items()}
+        report["removed"] = [name for name in baseline if all(entry["name"] != name for entry in entries)]
+    return report
+
+
+def _entry(result: Result) -> Document:
+    deployment, plan = result.deployment, result.plan and plan_json(result.plan)
+    return {
+        "name": deployment.name,
+        "rig": deployment.rig_name,
+        "status": result.status,
+        "placed_by": "llama-server" if deployment.server else "ggplan",
+        "beside": list(result.beside),
+        "messages": [str(cause) for cause in (result.error, deployment.skipped, *result.failures) if cause],
+        "hints": list(result.hints),
+        "warnings": list(dict.fromkeys((*deployment.warnings, *(result.plan.warnings if result.plan else ())))),
+        "figures": _figures(plan)._asdict() if plan else None,
+        "plan": plan,
+    }
+
+
+def summary(report: Document) -> str:
+    words = {"error": "could not be checked"}
+    return ", ".join(f"{count} {words.get(status, status)}" for status, count in report["counts"].items() if count)
+
+
+def details(entry: Document) -> list[str]:
+    """What a reader needs to act on an entry that did not pass."""
+    shared = [f"It shares {entry['rig']} with {', '.join(entry['beside'])}."] * (entry["status"] == "failed")
+    return [*entry["messages"], *(shared if entry["beside"] else ()), *entry["hints"]]
+
+
+def warnings(report: Document) -> list[str]:
+    """Each warning once, with the deployments that it is about."""
+    names: dict[str, list[str]] = {}
+    for entry in report["deployments"]:
+        for warning in entry["warnings"]:
+            names.setdefault(warning, []).append(entry["name"])
+    if len(report["deployments"]) == 1:
+        return list(names)
+    return [f"{about[0]}{f' and {len(about) - 1} more' * (len(about) > 1)}: {text}" for text, about in names.items()]
+
+
+RESULT_COLUMNS = ("Deployment", "Rig", "Result", "Context", "GPU memory", "Headroom", "Tokens/s")
+CHANGE_COLUMNS = ("Against the baseline", "GPU memory", "Host RAM", "Headroom", "Context", "Tokens/s")
+
+
+def result_rows(report: Document) -> list[tuple[str, ...]]:
+    rows = []
+    for entry in report["deployments"]:
+        cells: tuple[str, ...] = ("-",) * 4
+        if entry["figures"]:
+            now = Figures(**entry["figures"])
+            speed = f"{now.tokens_per_second:.1f}" if entry["plan"]["fits"] else "-"
+            cells = (f"{now.context:,}", format_size(now.gpu_bytes), format_size(now.headroom_bytes), speed)
+        rows.append((entry["name"], entry["rig"], _VERDICTS[entry["status"]], *cells))
+    return rows
+
+
+def change_rows(report: Document) -> list[tuple[str, ...]]:
+    """A row for each deployment that differs from the baseline."""
+    rows = []
+    for entry in report["deployments"]:
+        if entry["change"]:
+            change = Figures(**entry["change"])
+            sizes = [f"{'+' * (size > 0)}{format_size(size)}" if size else "" for size in change[:3]]
+            speed = f"{change.tokens_per_second:+.1f}" if round(change.tokens_per_second, 1) else ""
+            if any(cells := (*sizes, f"{change.context:+,}" if change.context else "", speed)):
+                rows.append((entry["name"], *cells))
+        elif entry["figures"]:
+            rows.append((entry["name"], "new", "", "", "", ""))
+    return rows + [(name, "removed", "", "", "", "") for name in report["removed"]]

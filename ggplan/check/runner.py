@@ -1,0 +1,131 @@
+"""Opens, plans and judges every deployment."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ggplan.api import plan_workload
+from ggplan.check.deployment import Deployment, Lineup
+from ggplan.check.hints import hints
+from ggplan.check.job import Job
+from ggplan.check.together import plan_together
+from ggplan.errors import GgplanError, ModelError
+from ggplan.model.model import Workload
+from ggplan.model.sources import is_path, open_workload
+from ggplan.settings import Settings
+from ggplan.solver.plan import Plan
+from ggplan.units import format_size
+
+Status = Literal["passed", "failed", "error", "skipped"]
+_MODEL_FIELDS = ("model", "hf_repo", "hf_file", "hf_token", "offline")
+_COMPANION_FIELDS = ("mmproj", "mmproj_auto", "draft_model", "spec_type", "loras")
+_FETCHES_AT_ONCE = 8
+_MOST_WITH_HINTS = 3  # each takes many solves
+
+
+@dataclass(frozen=True)
+class Result:
+    deployment: Deployment
+    plan: Plan | None = None
+    failures: tuple[str, ...] = ()
+    error: GgplanError | None = None
+    hints: tuple[str, ...] = ()
+    beside: tuple[str, ...] = ()  # the deployments that were planned with it
+
+    @property
+    def status(self) -> Status:
+        return "error" if self.error else "skipped" if not self.plan else "failed" if self.failures else "passed"
+
+    @property
+    def exit_code(self) -> int:
+        return self.error.exit_code if self.error else int(bool(self.failures))
+
+
+def run_checks(lineups: Sequence[Lineup], *, verify: bool = False, backend: str | None = None) -> list[Result]:
+    """One result for each deployment. Of the lineups that it is in, the worst counts."""
+    deployments = {member.name: member for lineup in lineups for member in lineup}
+    opened = _open_all(list(deployments.values()))
+    results = {name: entry for name, entry in opened.items() if isinstance(entry, Result)}
+    explained = 0
+    for lineup in lineups:
+        jobs = [job for member in lineup if isinstance(job := opened[member.name], Job)]
+        found = _check_together(jobs) if len(jobs) > 1 else [_check_alone(job, verify, backend) for job in jobs]
+        if len(jobs) == 1 and found[0].plan and found[0].failures and explained < _MOST_WITH_HINTS:
+            found, explained = [replace(found[0], hints=hints(jobs[0], found[0].plan))], explained + 1
+        for result in found:
+            name = result.deployment.name
+            results[name] = max(results.get(name, result), result, key=_severity)
+    return [results[name] for name in deployments]
+
+
+def _severity(result: Result) -> tuple[int, int]:
+    devices = result.plan.devices if result.plan else ()
+    return result.exit_code, -min((device.headroom_bytes for device in devices), default=0)
+
+
+def _open_all(deployments: list[Deployment]) -> dict[str, Job | Result]:
+    """Reads each distinct set of files once, and the remote ones in parallel."""
+    sources = {entry.name: _source_of(entry.settings) for entry in deployments if not entry.skipped}
+    remote = [source for source in set(sources.values()) if source.hf_repo or not is_path(source.model or "")]
+    with ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:
+        workloads = dict(zip(remote, pool.map(_open, remote), strict=True))
+    workloads |= {source: _open(source) for source in set(sources.values()) - workloads.keys()}
+    return {
+        entry.name: Result(entry) if entry.skipped else _job(entry, workloads[sources[entry.name]])
+        for entry in deployments
+    }
+
+
+def _source_of(settings: Settings) -> Settings:
+    return Settings(**{field: getattr(settings, field) for field in _MODEL_FIELDS + _COMPANION_FIELDS})
+
+
+def _open(source: Settings) -> Workload | GgplanError:
+    try:
+        return open_workload(source)
+    except GgplanError as error:
+        return error
+
+
+def _job(deployment: Deployment, opened: Workload | GgplanError) -> Job | Result:
+    if isinstance(opened, GgplanError):
+        return Result(deployment, error=opened)
+    short = next((file for file in opened.files if file.missing_bytes), None)
+    if short and not deployment.expect.allow_incomplete:
+        cause = f"{short.path}: the file lacks {format_size(short.missing_bytes)} of its weights. Finish the download"
+        return Result(deployment, error=ModelError(f"{cause}, or check its header alone with --allow-incomplete."))
+    return Job(deployment, opened)
+
+
+def _check_alone(job: Job, verify: bool, backend: str | None) -> Result:
+    try:
+        plan = job.plan(job.deployment.rig)
+        if verify:
+            measured = plan_workload(job.workload, plan.rig, plan.settings, advise=False, verify=True, backend=backend)
+            plan = replace(measured, reasons=plan.reasons) if job.deployment.server else measured
+    except GgplanError as error:
+        return Result(job.deployment, error=error)
+    return Result(job.deployment, plan, tuple(job.failures(plan)))
+
+
+def _check_together(jobs: list[Job]) -> list[Result]:
+    try:
+        plans = plan_together(jobs, jobs[0].deployment.rig)
+    except GgplanError as error:
+        alone = {job: _check_alone(job, False, None) for job in jobs}
+        broken = [result for result in alone.values() if result.error]
+        sound = [job for job, result in alone.items() if not result.error]
+        if not broken:
+            return [Result(job.deployment, error=error) for job in jobs]
+        return broken + (_check_together(sound) if len(sound) > 1 else [alone[job] for job in sound])
+    names = [job.deployment.name for job in jobs]
+    return [
+        Result(
+            job.deployment,
+            plans[job],
+            tuple(job.failures(plans[job])),
+            beside=tuple(name for name in names if name != job.deployment.name),
+        )
+        for job in jobs
+    ]

@@ -1,0 +1,183 @@
+"""Predicts what llama-server does with the context and the layers that its command leaves unset.
+
+With --fit, it shortens the context, and then moves layers or experts to the host, until each GPU keeps its target
+free. It counts only its buffers, and it leaves the placement alone once -ngl, -ts or an override is given.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from ggplan.check.deployment import StockServer
+from ggplan.check.sharing import usage_on
+from ggplan.hardware.rig import Rig
+from ggplan.model.model import Model
+from ggplan.settings import ALL_LAYERS, Override, Settings
+from ggplan.solver.plan import Plan
+from ggplan.units import MiB
+
+_EXPERTS = r"ffn_(up|down|gate_up|gate)_(ch|)exps"
+# What overflows from the one layer that a GPU holds in part, from the least to the most.
+_PARTS_OF_A_LAYER = ("ffn_down", "ffn_(gate|gate_up|down)", "ffn_(gate|up|gate_up|down)")
+_CONTEXT_STEP = 256
+
+
+class _Share(NamedTuple):
+    """One GPU's run of layers: first the whole ones, then those whose experts are elsewhere."""
+
+    layers: int = 0
+    partial: int = 0
+    overflow: Override = Override(_EXPERTS, "CPU")  # of the first partial layer
+
+
+Layout = tuple[_Share, ...]
+
+
+class Fitter:
+    def __init__(
+        self, price: Callable[[Settings], Plan], model: Model, rig: Rig, settings: Settings, server: StockServer
+    ) -> None:
+        self._price, self._asked, self._server = cache(price), settings, server
+        self._names = settings.devices or ()
+        self._gpus = dict(zip(rig.device_names, rig.gpus, strict=True))
+        self._slots = model.number("block_count") + 1
+        self._trained = model.number("context_length")
+        self._has_experts = model.number("expert_count") > 0
+        self._streams = 1 if settings.kv_unified or not isinstance(settings.parallel, int) else settings.parallel
+        self._free: list[int] = []
+        self._limits: list[int] = []
+
+    def run(self) -> tuple[Plan, list[str]]:
+        """The plan, and what --fit changed to reach it."""
+        asked, server = self._asked, self._server
+        longest = self._trained * (self._streams if server.fit else 1)
+        layers = ALL_LAYERS if asked.gpu_layers is None else asked.gpu_layers
+        settings = replace(asked, context=asked.context or longest, gpu_layers=layers if self._names else 0)
+        settings = self._split_by_free_memory(settings)
+        if not server.fit or self._meets_targets(settings):
+            return self._price(settings), []
+
+        changes = []
+        if asked.context is None and (context := self._shorter_context(settings, longest)) < longest:
+            settings = replace(settings, context=context)
+            changes.append(f"Its --fit cuts the context from {longest:,} to {context:,}.")
+            if len(self._names) < 2 and context > server.fit_context * self._streams:
+                return self._price(settings), changes
+        placed = asked.gpu_layers is not None or (asked.tensor_split and len(self._names) > 1)
+        if placed or asked.overrides or asked.n_cpu_moe or asked.n_cpu_ffn:
+            return self._price(settings), [*changes, "Its --fit moves no layer, since the command places them."]
+        if self._names:
+            settings = self._with_layout(settings, self._place(settings))
+            changes.append("Its --fit places the layers.")
+        return self._price(settings), changes
+
+    def _split_by_free_memory(self, settings: Settings) -> Settings:
+        """The server asks each GPU for its free memory once its own CUDA context is there."""
+        if not self._names:
+            return replace(settings, tensor_split=None)
+        even = self._price(replace(settings, gpu_layers=ALL_LAYERS, tensor_split=(1.0,) * len(self._names)))
+        for name in self._names:
+            usage = usage_on(even, self._gpus[name])
+            self._free.append(max(0, self._gpus[name].free_bytes - (usage.context_bytes if usage else 0)))
+        targets = self._server.fit_target
+        targets += (targets if len(targets) == 1 else StockServer().fit_target) * len(self._names)
+        self._limits = [free - target for free, target in zip(self._free, targets, strict=False)]
+        given = (*(settings.tensor_split or ()), *(0.0,) * len(self._names))[: len(self._names)]
+        by_memory = tuple(float(max(1, free // MiB)) for free in self._free)
+        return replace(settings, tensor_split=(1.0,) if len(given) == 1 else given if any(given) else by_memory)
+
+    def _buffers(self, settings: Settings) -> list[int]:
+        plan = self._price(settings)
+        if not self._names:
+            return [plan.host.weights_bytes + plan.host.cache_bytes + plan.host.compute_bytes]
+        usages = [usage_on(plan, self._gpus[name]) for name in self._names]
+        return [usage.used_bytes - usage.overhead_bytes if usage else 0 for usage in usages]
+
+    def _room(self, settings: Settings) -> list[int]:
+        # With no GPU, the server measures against all of the host's RAM, free or not.
+        return self._limits or [self._price(settings).rig.host.total_bytes - self._server.fit_target[0]]
+
+    def _meets_targets(self, settings: Settings) -> bool:
+        return all(used <= room for used, room in zip(self._buffers(settings), self._room(settings), strict=True))
+
+    def _shorter_context(self, settings: Settings, longest: int) -> int:
+        shortest = max(_CONTEXT_STEP, self._server.fit_context * self._streams)
+        room, at_longest = sum(self._room(settings)), sum(self._buffers(settings))
+        if at_longest <= room or longest <= shortest:
+            return longest
+        if len(self._names) > 1:  # it allows for the part of a layer that each GPU cannot use
+            weights = sum(device.weights_bytes for device in self._price(settings).devices)
+            layer = weights // max(1, min(settings.gpu_layers or 0, self._slots - 1))
+            room -= (len(self._names) + 1) * layer // (6 if self._has_experts else 2)
+        at_shortest = sum(self._buffers(replace(settings, context=shortest)))
+        if room <= at_shortest:
+            return shortest
+        context = shortest + (longest - shortest) * (room - at_shortest) // (at_longest - at_shortest)
+        return max(shortest, context - context % (_CONTEXT_STEP * self._streams))
+
+    def _with_layout(self, settings: Settings, layout: Layout) -> Settings:
+        total = sum(share.layers for share in layout)
+        overrides, end = [], self._slots - total
+        for share in layout:
+            end += share.layers
+            # The output is the last slot, and is never partial.
+            blocks = range(min(end, self._slots - 1) - share.partial, min(end, self._slots - 1))
+            if blocks:
+                overrides.append(share.overflow._replace(pattern=rf"blk\.{blocks[0]}\.{share.overflow.pattern}"))
+            if blocks[1:]:
+                overrides.append(Override(rf"blk\.({'|'.join(map(str, blocks[1:]))})\.{_EXPERTS}", "CPU"))
+        split = tuple(float(share.layers if total else 1) for share in layout)
+        return replace(settings, gpu_layers=total, tensor_split=split, overrides=tuple(overrides))
+
+    def _holds(self, settings: Settings, layout: Layout, *gpus: int) -> bool:
+        used = self._buffers(self._with_layout(settings, layout))
+        return all(used[gpu] <= self._limits[gpu] for gpu in gpus if gpu < len(used))
+
+    def _fullest(self, settings: Settings, gpu: int, candidates: list[Layout]) -> Layout:
+        """The last of `candidates` that `gpu` holds; the first is taken on trust."""
+        return candidates[bisect_left(candidates, True, 1, key=lambda trial: not self._holds(settings, trial, gpu)) - 1]
+
+    def _place(self, settings: Settings) -> Layout:
+        last = len(self._names) - 1
+        layout: Layout = (_Share(),) * len(self._names)
+        for gpu in range(last, -1, -1):  # from the output backwards, with every expert on the host
+            counts = range(self._slots - sum(share.layers for share in layout) + 1)
+            output = not any(share.layers for share in layout)
+            shares = [_Share(count, max(0, count - output) * self._has_experts) for count in counts]
+            layout = self._fullest(settings, gpu, [_put(layout, gpu, share) for share in shares])
+        if not self._has_experts or sum(share.layers for share in layout) < self._slots:
+            return layout
+        for gpu in range(last + 1):  # then from the front, bringing experts back
+            if any(share.partial > 1 for share in layout[:gpu]):
+                break
+            steps = [layout]
+            while (step := _claim_next_layer(steps[-1], gpu)) is not None:
+                steps.append(step)
+            layout = self._with_part_of_a_layer(settings, self._fullest(settings, gpu, steps), gpu)
+        return layout
+
+    def _with_part_of_a_layer(self, settings: Settings, layout: Layout, gpu: int) -> Layout:
+        claimed = _claim_next_layer(layout, gpu)
+        if claimed is None:
+            return layout
+        buffer = self._names[gpu + 1] if gpu + 1 < len(self._names) else "CPU"
+        for part in _PARTS_OF_A_LAYER:
+            trial = _put(claimed, gpu, _Share(claimed[gpu].layers, claimed[gpu].partial + 1, Override(part, buffer)))
+            if self._holds(settings, trial, gpu, gpu + 1):
+                return trial
+        return layout
+
+
+def _put(layout: Layout, gpu: int, share: _Share) -> Layout:
+    return (*layout[:gpu], share, *layout[gpu + 1 :])
+
+
+def _claim_next_layer(layout: Layout, gpu: int) -> Layout | None:
+    """`layout` with its first partial layer from `gpu` on made whole, and moved to `gpu`."""
+    owner = next((index for index in range(gpu, len(layout)) if layout[index].partial), None)
+    if owner is None:
+        return None
+    layout = _put(layout, owner, _Share(layout[owner].layers - 1, layout[owner].partial - 1))
+    return _put(layout, gpu, _Share(layout[gpu].layers + 1, layout[gpu].partial))

@@ -1,0 +1,41 @@
+"""The arithmetic of several processes on one rig."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from ggplan.hardware.rig import Gpu, Rig
+from ggplan.memory.usage import DeviceUsage
+from ggplan.solver.plan import Plan
+
+
+def _identity(gpu: Gpu) -> object:
+    return (gpu.remote.endpoint, gpu.remote.device) if gpu.remote else gpu.pci_index
+
+
+def usage_on(plan: Plan, gpu: Gpu) -> DeviceUsage | None:
+    return next((device for device in plan.devices if _identity(device.gpu) == _identity(gpu)), None)
+
+
+def held_on(plans: Collection[Plan], gpu: Gpu | None) -> int:
+    """What `plans` take of `gpu`, or of the host for None. A plan that does not fit never loads, and takes nothing."""
+    loaded = [plan for plan in plans if plan.fits]
+    if gpu is None or (gpu.integrated and not gpu.remote):
+        return sum(plan.host.used_bytes for plan in loaded)
+    return sum(usage.used_bytes for plan in loaded if (usage := usage_on(plan, gpu)))
+
+
+def with_free(rig: Rig, free: Callable[[int, Gpu | None], int]) -> Rig:
+    """`rig` with each pool's free memory put through `free`, which is given None for the host."""
+    gpus = tuple(replace(gpu, free_bytes=max(0, free(gpu.free_bytes, gpu))) for gpu in rig.gpus)
+    return replace(rig, gpus=gpus, host=replace(rig.host, free_bytes=max(0, free(rig.host.free_bytes, None))))
+
+
+def left_by(rig: Rig, plans: Collection[Plan]) -> Rig:
+    return with_free(rig, lambda free, gpu: free - held_on(plans, gpu))
+
+
+def seen_on(plan: Plan, rig: Rig) -> Plan:
+    """`plan`, with its headroom measured against what `rig` has free."""
+    gpus = {_identity(gpu): gpu for gpu in rig.gpus}
+    devices = tuple(replace(device, gpu=gpus.get(_identity(device.gpu), device.gpu)) for device in plan.devices)
+    return replace(plan, devices=devices, host=replace(plan.host, free_bytes=rig.host.free_bytes))

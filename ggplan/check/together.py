@@ -1,0 +1,111 @@
+"""Plans several models onto one rig: first the least that each needs, then a fair share of what is left."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice, permutations
+
+from ggplan.check.job import Job
+from ggplan.check.sharing import held_on, left_by, seen_on, usage_on, with_free
+from ggplan.hardware.rig import Gpu, Rig
+from ggplan.settings import Settings
+from ggplan.solver.plan import Plan
+
+LEAST_CONTEXT = 4096
+_MOST_PLACEMENTS = 96  # bounds the search over orders: all of them for up to four models
+_KEPT_SPEED = 0.5  # a longer context is judged at a greater depth, so it is slower even on the same devices
+
+Plans = dict[Job, Plan]
+
+
+def plan_together(jobs: Sequence[Job], rig: Rig) -> Plans:
+    """Each plan's headroom is what remains once all of them are loaded."""
+    best: Plans = {}
+    for order in islice(_orders(jobs), max(1, _MOST_PLACEMENTS // len(jobs))):
+        plans = _place_in_order(order, rig)
+        if not best or _failing(plans) < _failing(best):
+            best = plans
+        if not _failing(best):
+            return _share_the_rest(best, rig)
+    return best
+
+
+def _orders(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
+    """Stock servers take what they take, in the order given. The others start with the hardest to place."""
+    stock = [job for job in jobs if job.deployment.server]
+    free = sorted(
+        (job for job in jobs if not job.deployment.server),
+        key=lambda job: (
+            job.deployment.settings.devices is None,
+            not (job.deployment.expect.gpu_only or job.deployment.settings.gpu_only),
+            -job.workload.model.weights_bytes,
+        ),
+    )
+    return ((*stock, *order) for order in permutations(free))
+
+
+def _failing(plans: Plans) -> int:
+    return sum(bool(job.failures(plan)) for job, plan in plans.items())
+
+
+def _reserve(jobs: Sequence[Job], gpu: Gpu | None) -> int:
+    return max(job.deployment.expect.min_headroom for job in jobs) if gpu else 0
+
+
+def _place_in_order(order: Sequence[Job], rig: Rig) -> Plans:
+    plans: Plans = {}
+    left = rig
+    for job in order:
+        if job.deployment.server:
+            plan = job.plan(left)
+        else:
+            roomy = with_free(left, lambda free, gpu: free - _reserve(order, gpu))
+            plan = job.plan(roomy, _least(job))
+            if not plan.fits and roomy != left:
+                plan = job.plan(left, _least(job))
+        plans[job], left = plan, left_by(left, [plan])
+    return _settled(plans, rig)
+
+
+def _least(job: Job) -> Settings:
+    settings = job.deployment.settings
+    if settings.parallel == "max":
+        settings = replace(settings, parallel=1)
+    settings = job.at_least_context(settings, LEAST_CONTEXT)
+    return replace(settings, cache_ram=settings.cache_ram or 0, ctx_checkpoints=settings.ctx_checkpoints or 0)
+
+
+def _settled(plans: Plans, rig: Rig) -> Plans:
+    left = left_by(rig, plans.values())
+    return {job: seen_on(plan, _given_back(left, plan)) if plan.fits else plan for job, plan in plans.items()}
+
+
+def _given_back(left: Rig, plan: Plan) -> Rig:
+    return with_free(left, lambda free, gpu: free + held_on([plan], gpu))
+
+
+def _share_the_rest(plans: Plans, rig: Rig) -> Plans:
+    waiting = [job for job, plan in plans.items() if not job.deployment.server and plan.fits]
+    while waiting:
+        job = waiting[0]
+        grown = job.plan(_fair_share(plans, waiting, rig))
+        trial = _settled(plans | {job: grown}, rig)
+        fast = grown.speed.decode.estimate >= _KEPT_SPEED * plans[job].speed.decode.estimate
+        if grown.fits and fast and grown.on_gpu >= plans[job].on_gpu and not _failing(trial):
+            plans = trial
+        waiting.pop(0)
+    return plans
+
+
+def _fair_share(plans: Plans, waiting: Sequence[Job], rig: Rig) -> Rig:
+    """What the first of `waiting` holds, and its part of the spare memory of each device that it is on."""
+    own = plans[waiting[0]]
+
+    def share(left: int, gpu: Gpu | None) -> int:
+        usage = gpu and usage_on(own, gpu)
+        if gpu and not usage:
+            return 0 if any(usage_on(plan, gpu) for plan in plans.values()) else left - _reserve(waiting, gpu)
+        margin = usage.margin_bytes if usage else 0
+        sharers = sum(not gpu or bool(usage_on(plans[job], gpu)) for job in waiting)
+        return held_on([own], gpu) + margin + max(0, left - margin - _reserve(list(plans), gpu)) // sharers
+
+    return with_free(left_by(rig, plans.values()), share)

@@ -1,0 +1,165 @@
+"""ggplan check"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from ggplan.check.command import inherited_variables, read_command
+from ggplan.check.deployment import Deployment, Expectations, Lineup, Paths
+from ggplan.check.launcher import split_command
+from ggplan.check.preset import read_preset
+from ggplan.check.project_file import read_project, with_flags
+from ggplan.check.report import build_report, load_baseline, warnings
+from ggplan.check.report_formats import FORMATS
+from ggplan.check.runner import run_checks
+from ggplan.cli.check_view import check_view
+from ggplan.cli.options import add_json, add_planning, completes_files, rig_of, settings_of
+from ggplan.cli.output import show, warn
+from ggplan.config.toml_table import number, size, whole_number
+from ggplan.errors import MachineError, UsageError
+from ggplan.model.selection import stem_of
+from ggplan.storage import write_atomically
+
+PROJECT_FILE = "ggplan.toml"
+_KINDS_BY_SUFFIX = {".toml": "file", ".ini": "preset", ".yaml": "llama_swap", ".yml": "llama_swap"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_planning(parser)
+    parser.usage = "%(prog)s [MODEL | FILE] [options]\n       %(prog)s [options] -- llama-server ARGUMENTS"
+    group = parser.add_argument_group("what to check, in place of MODEL")
+    completes_files(
+        group.add_argument("--file", metavar="FILE", help=f"rigs and deployments (default: {PROJECT_FILE})")
+    )
+    completes_files(group.add_argument("--preset", metavar="FILE", help="a llama-server preset file"))
+    completes_files(group.add_argument("--llama-swap", metavar="FILE", help="a llama-swap config"))
+    group.add_argument("--together", action="store_true", help="plan all of its models as loaded at once")
+    group.add_argument(
+        "--path-map", action="append", default=[], metavar="FROM=TO", help="look in TO for the files under FROM"
+    )
+    group = parser.add_argument_group("assertions, besides that it fits (see also --gpu-only)")
+    group.add_argument("--min-context", type=_as(whole_number), metavar="TOKENS", help="least context per sequence")
+    group.add_argument("--min-headroom", type=_as(size), metavar="SIZE", help="least on each GPU, beyond its margin")
+    group.add_argument("--min-speed", type=_as(number), metavar="TOKENS/S", help="least modelled decoding speed")
+    group.add_argument("--allow-incomplete", action="store_true", help="accept a file that holds only its header")
+    group = parser.add_argument_group("output")
+    group.add_argument("--format", type=str.lower, choices=("table", *FORMATS), default="table", help="for stdout")
+    group.add_argument(
+        "--report", action="append", default=[], metavar="FORMAT=FILE", help="also write json, junit or markdown there"
+    )
+    completes_files(group.add_argument("--baseline", metavar="FILE", help="show the changes since this JSON report"))
+    group.add_argument("--schema", action="store_true", help="print the JSON Schema of the report")
+    add_json(parser)
+
+
+def _as(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return read(text)
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+    return convert
+
+
+def execute(options: argparse.Namespace) -> int:
+    if options.schema:
+        sys.stdout.write(files("ggplan.check").joinpath("report.schema.json").read_text())
+        return 0
+    copies = [_pair(text, "--report", "FORMAT=FILE, such as junit=check.xml") for text in options.report]
+    if unknown := next((kind for kind, _ in copies if kind not in FORMATS), None):
+        raise UsageError(f"--report writes {', '.join(FORMATS)}, not {unknown!r}.")
+    baseline = load_baseline(Path(options.baseline)) if options.baseline else None
+    kind, lineups = _read_lineups(options)
+    if options.together:
+        members = {member.name: member for lineup in lineups for member in lineup}.values()
+        rigs = dict.fromkeys(member.rig_name for member in members)
+        lineups = [tuple(member for member in members if member.rig_name == rig) for rig in rigs]
+
+    results = run_checks(lineups, verify=options.verify, backend=options.backend)
+    lone = kind in ("model", "command") and len(results) == 1
+    report = build_report(results, baseline, lone=lone)
+    chosen = "json" if options.json else options.format
+    if chosen != "table":
+        encoding = sys.stdout.encoding
+        sys.stdout.write(FORMATS[chosen](report).encode(encoding, "xmlcharrefreplace").decode(encoding))
+    elif not (lone and "error" in report):
+        show(check_view(report, results[0].plan if lone else None))
+    for warning in warnings(report):
+        warn(warning)
+    if "error" in report and (lone or chosen != "table"):
+        warn(report["error"], "error")
+    for name, path in copies:
+        try:
+            write_atomically(Path(path), FORMATS[name](report).encode())
+        except OSError as error:
+            raise MachineError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    code: int = report["exit_code"]
+    return code
+
+
+def _pair(text: str, flag: str, form: str) -> tuple[str, str]:
+    first, _, second = text.partition("=")
+    if not first or not second:
+        raise UsageError(f"{flag} takes {form}, not {text!r}.")
+    return first, second
+
+
+def _subject(options: argparse.Namespace) -> tuple[str, Any]:
+    """What the command line asks to have checked: its kind, and its file or its words."""
+    given = [(kind, getattr(options, kind)) for kind in ("file", "preset", "llama_swap") if getattr(options, kind)]
+    words = options.backend_args
+    if words and not words[0].startswith("-"):
+        given.append(("command", words if words[1:] else split_command(words[0])))
+        options.backend_args = []
+    if options.model and (kind := _KINDS_BY_SUFFIX.get(Path(options.model).suffix.lower())):
+        given.append((kind, options.model))
+        options.model = None
+    settings = settings_of(options)
+    if settings.model or settings.hf_repo:
+        given.append(("model", settings))
+    if len(given) > 1:
+        raise UsageError(
+            "Check one thing at a time: a model, a ggplan.toml, a preset, a llama-swap config or a command."
+        )
+    if not given and not Path(PROJECT_FILE).exists():
+        raise UsageError(f"No model was given, and there is no {PROJECT_FILE} here. Name a model, or use --file.")
+    return given[0] if given else ("file", PROJECT_FILE)
+
+
+def _read_lineups(options: argparse.Namespace) -> tuple[str, list[Lineup]]:
+    kind, subject = _subject(options)
+    pairs = (_pair(text, "--path-map", "FROM=TO, such as /models=fixtures") for text in options.path_map)
+    paths = Paths(moved=tuple((start, str(Path(to).expanduser().absolute())) for start, to in pairs))
+    if kind == "file":
+        if options.gpu or options.ram or options.hardware:
+            raise UsageError(f"{subject} names its own rigs, so --gpu, --ram and --hardware need a MODEL. Add one.")
+        lineups = read_project(Path(subject), paths.moved)
+    else:
+        rig = rig_of(options)
+        described = Path(options.hardware).stem if options.hardware else "+".join(options.gpu)
+        base = Deployment(name="", rig=rig, rig_name=described or "this machine")
+        if kind == "model":
+            lineups = [(replace(base, settings=paths.locate(subject)),)]
+        elif kind == "command":
+            lineups = read_command(base, subject, inherited_variables(rig), paths)
+        elif kind == "preset":
+            lineups = read_preset(base, Path(subject), inherited_variables(rig), paths)
+        else:
+            from ggplan.check.llama_swap import read_llama_swap  # yaml is slow to import
+
+            lineups = read_llama_swap(base, Path(subject), inherited_variables(rig), paths)
+    flags = [] if kind == "model" else [*options.flags, *options.backend_args]
+    return kind, [tuple(_overlaid(member, flags, options) for member in lineup) for lineup in lineups]
+
+
+def _overlaid(deployment: Deployment, flags: list[str], options: argparse.Namespace) -> Deployment:
+    """`deployment` with the command line's flags and assertions added, and a name if it has none."""
+    asserted = {key: value for key in Expectations._fields if (value := getattr(options, key, None))}
+    settings = deployment.settings
+    name = deployment.name or settings.hf_repo or stem_of(Path((settings.model or "").partition("?")[0]).name)
+    return replace(with_flags(deployment, flags, Paths()), name=name, expect=deployment.expect._replace(**asserted))

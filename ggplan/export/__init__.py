@@ -1,0 +1,1 @@
+"""A plan as a file for another program: `plan --format`."""

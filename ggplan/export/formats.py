@@ -1,0 +1,23 @@
+"""The exports, by the names that --format takes."""
+
+from collections.abc import Callable, Mapping
+
+from ggplan.export.portable import default_name, relocated
+from ggplan.export.preset import preset_section
+from ggplan.export.services import compose_service, llama_swap_entry
+from ggplan.export.shells import posix_command, powershell_command
+from ggplan.export.snippet import python_snippet
+from ggplan.solver.plan import Plan
+
+WRITERS: Mapping[str, Callable[[Plan, str], str]] = {
+    "posix": posix_command,
+    "powershell": powershell_command,
+    "preset": preset_section,
+    "llama-swap": llama_swap_entry,
+    "compose": compose_service,
+    "python": python_snippet,
+}
+
+
+def export(plan: Plan, format: str, name: str | None = None) -> str:
+    return WRITERS[format](relocated(plan), name or default_name(plan))

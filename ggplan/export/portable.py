@@ -1,0 +1,57 @@
+"""What every export needs: a plan that holds from any folder, and a name for it."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from ggplan.backend.arguments import server_args
+from ggplan.model.model import Model, Workload
+from ggplan.model.selection import stem_of
+from ggplan.solver.plan import Plan
+
+
+def relocated(plan: Plan, move: Callable[[Model, str], str] = lambda _, path: os.path.abspath(path)) -> Plan:
+    """`plan` with the path of each local shard put through `move`."""
+
+    def moved(file: Model) -> Model:
+        if file.remote_args:
+            return file
+        return replace(file, shards=tuple(shard._replace(location=move(file, shard.location)) for shard in file.shards))
+
+    model, projector, draft, loras = plan.workload
+    workload = Workload(moved(model), projector and moved(projector), draft and moved(draft), tuple(map(moved, loras)))
+    return replace(plan, workload=workload)
+
+
+def addressed_args(plan: Plan) -> list[str]:
+    """The server's arguments, with the address if one was asked for."""
+    address = {"--host": plan.launch.host, "--port": plan.launch.port}
+    return server_args(plan) + [str(word) for pair in address.items() if pair[1] for word in pair]
+
+
+def by_flag(args: list[str]) -> list[list[str]]:
+    """`args` cut before each flag."""
+    groups: list[list[str]] = []
+    for word in args:
+        if not groups or re.fullmatch(r"--?[A-Za-z][\w.-]*", word):
+            groups.append([])
+        groups[-1].append(word)
+    return groups
+
+
+def rig_names(plan: Plan) -> dict[str, str]:
+    """For each device of the plan, its name in a process that sees the whole rig."""
+    rig = plan.rig
+    names = {(gpu.remote, gpu.pci_index): name for gpu, name in zip(rig.gpus, rig.device_names, strict=True)}
+    return {device.name: names[device.gpu.remote, device.gpu.pci_index] for device in plan.devices}
+
+
+def slug(text: str) -> str:
+    """A name that presets, llama-swap, Compose and URLs all take."""
+    return re.sub(r"[^a-z0-9_.]+", "-", text.lower()).strip("-._")[:63] or "model"
+
+
+def default_name(plan: Plan) -> str:
+    file = stem_of(re.split(r"[/\\]", plan.model.path.partition("?")[0])[-1])
+    return slug(plan.model.name if file.startswith("sha256-") else file)  # ollama's blobs have no name

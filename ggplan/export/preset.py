@@ -1,0 +1,60 @@
+"""A section of a llama-server preset file."""
+
+import re
+from dataclasses import replace
+
+from ggplan.backend.arguments import server_args
+from ggplan.backend.dialect import all_overrides
+from ggplan.errors import UsageError
+from ggplan.export.portable import by_flag, rig_names
+from ggplan.flags import FLAGS
+from ggplan.settings import Settings
+from ggplan.solver.plan import Plan
+
+
+def preset_section(plan: Plan, name: str) -> str:
+    if not name.isprintable() or re.search(r"[\[\]]|^\*$|^\s|\s$", name):
+        raise UsageError(f"A preset cannot name a section {name!r}. Choose another --name.")
+    settings = {}
+    for flag, *values in by_flag(server_args(replace(plan, launch=_for_the_whole_rig(plan)))):
+        value = values[0] if values else "true"
+        if values[1:] or not value.isprintable() or re.search(r"[;#]|^\s|\s$", value):
+            raise UsageError(
+                f"A preset has no quoting, so it cannot hold {flag} {' '.join(values)!r}. "
+                "Link the file to a path without ; or #, or use --format llama-swap."
+            )
+        settings[_long_key(flag)] = value
+    lines = [f"; {_router_note(plan)}", f"[{name}]", *(f"{key} = {value}" for key, value in settings.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _long_key(flag: str) -> str:
+    known = FLAGS.get(flag)
+    spellings = () if known is None else known.names if flag in known.names else known.negations
+    return next((name for name in spellings if name.startswith("--")), flag).lstrip("-")
+
+
+def _for_the_whole_rig(plan: Plan) -> Settings:
+    """All sections share the router's variables, so one cannot hide or reorder GPUs. It names them instead."""
+    launch, names = plan.launch, rig_names(plan)
+
+    def renamed(devices: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return devices and tuple(names.get(device, device) for device in devices)
+
+    overrides = tuple(entry._replace(buffer=names.get(entry.buffer, entry.buffer)) for entry in launch.overrides)
+    launch = replace(launch, devices=renamed(launch.devices), draft_devices=renamed(launch.draft_devices))
+    if not overrides:
+        return launch
+    # The router sorts a section's keys, and the first match wins, so -ncmoe must follow -ot within one key.
+    return replace(launch, overrides=all_overrides(replace(launch, overrides=overrides)), n_cpu_moe=0, n_cpu_ffn=0)
+
+
+def _router_note(plan: Plan) -> str:
+    gpus = [gpu for gpu in plan.rig.gpus if not gpu.remote]
+    uuids = [gpu.uuid for gpu in gpus if gpu.uuid and gpu.uuid.isprintable()]
+    if len(gpus) < 2:
+        return "Load with: llama-server --models-preset FILE"
+    if len(uuids) == len(gpus):
+        return f"Start the router with CUDA_VISIBLE_DEVICES={','.join(uuids)}"
+    order = ",".join(str(gpu.pci_index) for gpu in gpus)
+    return f"Start the router with CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={order}"

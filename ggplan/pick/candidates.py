@@ -1,0 +1,102 @@
+"""Plans each quantization of a repository or a folder."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+from ggplan.api import plan_workload
+from ggplan.errors import GgplanError, ModelError
+from ggplan.hardware.rig import Rig
+from ggplan.model.model import Workload
+from ggplan.model.named import Catalog
+from ggplan.model.repository import Repository
+from ggplan.model.selection import require_models, stem_of, tag_of
+from ggplan.model.sources import add_companions
+from ggplan.settings import Settings
+from ggplan.solver.plan import Plan
+
+DEFAULT_CONTEXT = 8192
+_FETCHES_AT_ONCE = 10
+
+
+class Candidate(NamedTuple):
+    label: str
+    path: str  # within the repository
+    flags: tuple[str, ...]  # that name it to `plan` and `run`
+    plan: Plan  # at the wanted context
+    longest_on_gpu: int  # tokens per sequence with nothing on the host; 0 if it never fits so
+
+    @property
+    def weights_bytes(self) -> int:
+        return self.plan.model.weights_bytes
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.weights_bytes / max(1, self.plan.model.parameters)
+
+    @property
+    def runs(self) -> bool:
+        return self.plan.fits and not self.plan.host.paged_bytes
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.runs and self.plan.on_gpu
+
+
+class Survey(NamedTuple):
+    source: str
+    candidates: list[Candidate]  # smallest first
+    unusable: dict[str, ModelError]  # by path
+
+
+def survey(name: str, rig: Rig, settings: Settings) -> Survey:
+    with Catalog(settings) as catalog:
+        repository = catalog.repository(name)
+        paths = require_models(repository.paths, repository.name)
+        labels, found = _labels(paths), Survey(repository.name, [], {})
+        pool = ThreadPoolExecutor(_FETCHES_AT_ONCE)
+        try:
+            opening = {path: pool.submit(_open, catalog, repository, path, settings) for path in paths}
+            for path, future in opening.items():  # each is planned while the later ones are still being fetched
+                try:
+                    plan, longest = _plan(future.result(), rig, settings)
+                    found.candidates.append(Candidate(labels[path], path, repository.flags_for(path), plan, longest))
+                except ModelError as error:
+                    found.unusable[path] = error
+        finally:
+            pool.shutdown(cancel_futures=True)
+    if not found.candidates:
+        raise found.unusable[paths[0]]
+    found.candidates.sort(key=lambda candidate: candidate.weights_bytes)
+    return found
+
+
+def _labels(paths: Sequence[str]) -> dict[str, str]:
+    """Each file's tag, if that tells them all apart; else its name."""
+    for label in (tag_of, lambda path: stem_of(path).rpartition("/")[2], stem_of):
+        labels = {path: label(path) for path in paths}
+        if all(labels.values()) and len(set(labels.values())) == len(paths):
+            return labels
+    return {path: path for path in paths}
+
+
+def _open(catalog: Catalog, repository: Repository, path: str, settings: Settings) -> Workload:
+    if repository.flags_for(path)[0] == "-hf":
+        return add_companions(catalog.with_siblings(repository, path), settings)
+    return add_companions(Workload(repository.open(path)), settings)  # only -hf loads a projector unasked
+
+
+def _plan(workload: Workload, rig: Rig, settings: Settings) -> tuple[Plan, int]:
+    sequences = settings.parallel if isinstance(settings.parallel, int) and not settings.kv_unified else 1
+    default = min(DEFAULT_CONTEXT, workload.model.number("context_length")) * sequences
+    wanted = replace(settings, context=default if settings.context is None else settings.context)
+    plan = plan_workload(workload, rig, wanted, advise=False)
+    if not rig.gpus or settings.cpu:
+        return plan, 0
+    try:
+        stretched = replace(settings, context="max", parallel=plan.parallel, gpu_only=True)
+        longest = plan_workload(workload, rig, stretched, advise=False)
+    except GgplanError:  # the flags pin something to the host
+        return plan, 0
+    return plan, longest.sequence_context if longest.fits else 0
