@@ -59,10 +59,10 @@ def verified_plan(rig: Rig, solve: Callable[[Rig], Plan], engine: Engine) -> Pla
         if not changed or attempt == _ROUNDS:
             break
         plan, measured = solve(corrections.apply(rig)), plan
-        if plan.launch == measured.launch:
+        if _same_split(plan, measured):
             break
     plan = _with_measurements(plan, rig, breakdown)
-    if plan.launch != first.launch:
+    if not _same_split(plan, first):
         return replace(
             plan, reasons=(*plan.reasons, "llama.cpp's dry run differed from the formulas, so it was redone.")
         )
@@ -92,6 +92,11 @@ def dry_run(plan: Plan, engine: Engine) -> Breakdown:
     if unlisted := [device.name for device in plan.devices if device.name not in log.breakdown]:
         raise MachineError(f"{engine.name}'s dry run says nothing of {unlisted[0]}. Plan without --verify.")
     return log.breakdown
+
+
+def _same_split(one: Plan, other: Plan) -> bool:
+    cards, other_cards = ([identity(device.gpu) for device in plan.devices] for plan in (one, other))
+    return one.launch == other.launch and cards == other_cards
 
 
 def _added(device: DeviceUsage, rig: Rig) -> int:

@@ -62,7 +62,10 @@ class Machine:
 
     def run(self, *args, as_json=True):
         """Starts `ggplan run ARGS` on a free port."""
-        run = Run(*args, env=self.env, folder=self.folder, as_json=as_json)
+        # Threads spin while they wait for each other, which is ruinous on a machine that has other work.
+        run = Run(
+            *args, *["--"] * ("--" not in args), "--threads", 1, env=self.env, folder=self.folder, as_json=as_json
+        )
         self._processes.append(run.process)
         return run
 

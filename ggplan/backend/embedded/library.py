@@ -135,7 +135,6 @@ def context_params(launch: Settings) -> Any:
     params.op_offload = launch.op_offload
     params.swa_full = launch.swa_full
     params.kv_unified = bool(launch.kv_unified)
-    params.no_perf = False
     return params
 
 

@@ -3,8 +3,9 @@
 import base64
 import ctypes
 import os
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -16,6 +17,12 @@ from ggplan.backend.embedded.library import Ggml, context_params
 from ggplan.backend.embedded.requests import Body, RequestError, batch_of, chat_messages, sampling_options
 from ggplan.errors import MachineError
 from ggplan.settings import Settings
+
+
+class _Evaluation(NamedTuple):
+    tokens: int
+    context: int  # tokens in the cache afterwards
+    seconds: float
 
 
 class ServedModel:
@@ -40,8 +47,12 @@ class ServedModel:
         self._llm.input_ids = np.zeros(self._llm._n_ctx, np.intc)
         self._add_adapters(launch)
         self._generates = bool(llama.llama_get_memory(self._context))
-        if self._generates:  # as llama-server warms up, so that readings after the load mean the same
-            self._prepare(reuse_prompt=False)
+        self._evaluations: list[_Evaluation] = []  # of this request: its prompt, then each new token
+        self._eval, self._llm.eval = self._llm.eval, self._timed_eval
+        # As llama-server warms up, so that readings after the load mean the same.
+        if self._embeds:
+            self._embed([0])
+        elif self._generates:
             self._llm.eval([0])
             self._llm.reset()
 
@@ -89,7 +100,7 @@ class ServedModel:
         # A sliding window has dropped the cells that going back to a shared prefix would need.
         if not reuse_prompt or llama.llama_model_n_swa(self._model):
             self._llm.reset()
-        llama.llama_perf_context_reset(self._context)
+        self._evaluations.clear()
 
     def _generate(self, create: Any, body: Body, **arguments: Any) -> Iterator[Body]:
         if not self._generates:
@@ -109,20 +120,23 @@ class ServedModel:
         for chunk in create(**arguments, **options, stream=True):
             yield chunk
         if (body.get("stream_options") or {}).get("include_usage"):
-            generated = self._timings()["predicted_n"] + 1  # the last token is sampled and never evaluated
-            prompt = max(0, self._llm.n_tokens + 1 - generated)
+            prompt, generated = self._evaluations[0].context, len(self._evaluations)
             usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
             yield {**chunk, "choices": [], "usage": usage}
 
+    def _timed_eval(self, tokens: Sequence[int]) -> None:
+        start = time.perf_counter()
+        self._eval(tokens)
+        llama.llama_synchronize(self._context)
+        self._evaluations.append(_Evaluation(len(tokens), self._llm.n_tokens, time.perf_counter() - start))
+
     def _timings(self) -> Body:
-        perf = llama.llama_perf_context(self._context)
-        generated = perf.n_eval if perf.t_eval_ms else 0  # llama.cpp never reports a count below 1
-        return {
-            "prompt_n": perf.n_p_eval,
-            "prompt_per_second": perf.n_p_eval / perf.t_p_eval_ms * 1e3 if perf.t_p_eval_ms else None,
-            "predicted_n": generated,
-            "predicted_per_second": generated / perf.t_eval_ms * 1e3 if generated else None,
-        }
+        """In llama-server's names."""
+        timings: Body = {}
+        for name, steps in (("prompt", self._evaluations[:1]), ("predicted", self._evaluations[1:])):
+            tokens, seconds = sum(step.tokens for step in steps), sum(step.seconds for step in steps)
+            timings |= {f"{name}_n": tokens, f"{name}_per_second": tokens / seconds if seconds else None}
+        return timings
 
     def _embed(self, tokens: list[int]) -> Any:
         """A unit vector. A model that does not pool gives the mean of its tokens."""

@@ -1,0 +1,93 @@
+"""The embedded backend's routes and checks, around a model that only counts."""
+
+import json
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+import ggplan
+from ggplan.backend.address import Address
+from ggplan.backend.dialect import spell
+from ggplan.backend.embedded.requests import batch_of, chat_messages, sampling_options
+from ggplan.backend.embedded.routes import ApiServer
+from ggplan.backend.engine import Engine, capture
+from ggplan.backend.installed import Installation
+from ggplan.errors import MachineError
+from tests.processes import PATIENCE, free_port, wait_until
+
+
+class Counter:
+    def __init__(self):
+        self.order = []
+
+    def completions(self, body):
+        (prompt,) = batch_of(body, "prompt", 100)
+        for index in range(sampling_options(body, 100)["max_tokens"] or 1):
+            self.order.append(prompt)
+            yield {"text": index}
+
+    def chat(self, body):
+        yield {"messages": chat_messages(body)}
+
+
+@pytest.fixture
+def served():
+    address, model = Address(port=free_port(), keys=("right",)), Counter()
+    server = ApiServer(address, "counter")
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with httpx.Client(base_url=address.url, headers={"Authorization": "Bearer right"}, trust_env=False) as client:
+        assert client.get("/health").status_code == 503
+        worker = threading.Thread(target=server.work, args=(model,))
+        worker.start()
+        wait_until(lambda: server.loaded)
+        yield client, model
+    server.jobs.put(None)
+    worker.join()
+    server.shutdown()
+    server.server_close()
+
+
+def test_concurrent_streams_queue_and_none_is_cut(served):
+    client, model = served
+
+    def stream(name):
+        text = client.post("/v1/completions", json={"prompt": name, "max_tokens": 50, "stream": True}).text
+        *events, done = (line.removeprefix("data: ") for line in text.split("\n\n") if line)
+        return [json.loads(event)["text"] for event in events], done
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(stream, "abcdefghijklmnop")) == [(list(range(50)), "[DONE]")] * 16
+    assert all(len(set(model.order[start : start + 50])) == 1 for start in range(0, 800, 50))
+
+
+def test_only_health_needs_no_key(served):
+    client, _ = served
+    wrong = {"Authorization": "Bearer wrong"}
+    assert client.get("/health", headers=wrong).status_code == 200
+    assert client.get("/v1/models", headers=wrong).status_code == 401
+    assert client.post("/v1/completions", headers=wrong, json={"prompt": "a"}).status_code == 401
+    assert client.get("/v1/models").json()["data"][0]["id"] == "counter"
+    assert client.get("/v1/nothing").status_code == 404
+
+
+def test_a_bad_request_is_refused_and_the_server_goes_on(served):
+    client, _ = served
+    changes = [{"prompt": [100]}, {"prompt": None}, {"temperature": "hot"}, {"stop": [1]}, {"n": 2}, {"logprobs": 1}]
+    for change in (*changes, {"logit_bias": {"100": 1}}):
+        assert client.post("/v1/completions", json={"prompt": "a", **change}).status_code == 400, change
+    assert client.post("/v1/completions", content=b"[").status_code == 400
+    image = [{"role": "user", "content": [{"type": "image_url"}]}]
+    assert "--mmproj" in client.post("/v1/chat/completions", json={"messages": image}).text
+    assert client.post("/v1/completions", content=iter([b'{"prompt"', b': "a"}'])).json()["text"] == 0
+
+
+@pytest.mark.parametrize("flags", [["--reranking"], ["--spec-type", "ngram-simple"], ["--jinja"]])
+def test_what_it_cannot_do_is_refused_by_name(small_model, flags):
+    installation = Installation("python", "", (sys.executable, "-m", "ggplan.backend.embedded"))
+    engine = Engine(installation, "", capture(installation, ["--help"], {}, PATIENCE)[1])
+    assert "--fit" not in spell(ggplan.plan(small_model, ggplan.read_flags(["--threads", "2"])), engine)
+    with pytest.raises(MachineError, match=f"cannot serve with {flags[0]}"):
+        spell(ggplan.plan(small_model, ggplan.read_flags(flags)), engine)
