@@ -1,0 +1,52 @@
+"""A context's parameters, with nothing left for llama.cpp to choose (llama_cparams)."""
+
+from dataclasses import dataclass
+
+from ggplan.model.ggml_types import GgmlType
+from ggplan.units import pad
+
+CELL_PADDING = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    cells: int  # in each stream of the cache
+    sequences: int
+    unified: bool
+    batch: int
+    ubatch: int
+    flash_attn: bool
+    type_k: GgmlType
+    type_v: GgmlType
+    kv_offload: bool = True
+    swa_full: bool = False
+    op_offload: bool = True
+    embeddings: bool = False
+    max_outputs: int = 1  # rows of logits that are reserved
+    rollback: int = 0  # extra recurrent states per sequence
+    lists_cells: bool = False  # flash attention gets each sequence's cells as a list
+    mtp: bool = False  # the NextN blocks run, in a context of their own
+
+    @property
+    def streams(self) -> int:
+        return 1 if self.unified else self.sequences
+
+    @property
+    def context(self) -> int:
+        return self.cells * self.streams
+
+    @property
+    def tokens(self) -> int:
+        """The size of the ubatch that the compute buffers are reserved for."""
+        return pad(self.ubatch, self.sequences)
+
+    def window_cells(self, window: int) -> int:
+        if self.swa_full:
+            return self.cells
+        return pad(min(self.cells, window * (self.sequences if self.unified else 1) + self.ubatch), CELL_PADDING)
+
+
+def cells_for(context: int, sequences: int, unified: bool) -> int:
+    """The cells per stream that -c gives."""
+    total = pad(context, CELL_PADDING)
+    return total if unified else pad(max(1, total // sequences), CELL_PADDING)

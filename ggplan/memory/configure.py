@@ -1,0 +1,110 @@
+"""Fills in the context's parameters, and refuses the ones that llama.cpp would."""
+
+from ggplan.errors import UsageError
+from ggplan.memory.config import Config, cells_for
+from ggplan.memory.graph.kernels import has_flash_attention
+from ggplan.memory.layers import Layout
+from ggplan.model.ggml_types import TYPES
+from ggplan.settings import Settings
+
+_BATCH, _UBATCH = 2048, 512
+_ROTATED_ENTRIES_PER_LAYER, _OTHER_ENTRIES = 52, 20
+_DRAFT_TOKENS, _NGRAM_DRAFT_TOKENS = 3, 64
+
+
+def uses_mtp(settings: Settings) -> bool:
+    """Whether the model's own NextN blocks draft. With -md, the draft's file holds them."""
+    return "draft-mtp" in settings.spec_type and not settings.draft_model
+
+
+def configure(layout: Layout, settings: Settings, context: int, sequences: int, all_logits: bool = False) -> Config:
+    unified = bool(settings.kv_unified)
+    cells = cells_for(context, sequences, unified)
+    embeddings = settings.embeddings or settings.reranking
+    ubatch = settings.ubatch or _UBATCH
+    batch = settings.batch or max(_BATCH, ubatch)
+    if not layout.rule.cacheless:
+        batch = min(batch, cells if unified else cells * sequences)
+    ubatch = min(batch, ubatch)
+    drafted = _drafted_tokens(settings)
+    every_token = embeddings or all_logits or settings.pooling not in (None, "none")
+    rolls_back = any(kind.startswith("draft-") and kind != "draft-simple" for kind in settings.spec_type)
+    return Config(
+        cells=cells,
+        sequences=sequences,
+        unified=unified,
+        batch=ubatch if embeddings else batch,
+        ubatch=ubatch,
+        flash_attn=_flash_attn(layout, settings),
+        type_k=TYPES[settings.cache_type_k.upper()],
+        type_v=TYPES[settings.cache_type_v.upper()],
+        kv_offload=settings.kv_offload,
+        swa_full=settings.swa_full,
+        op_offload=settings.op_offload,
+        embeddings=embeddings,
+        max_outputs=batch if every_token else min(batch, sequences * (1 + drafted)),
+        rollback=drafted if rolls_back and layout.rule.rolls_back else 0,
+        mtp=uses_mtp(settings),
+    )
+
+
+def _drafted_tokens(settings: Settings) -> int:
+    drafts = settings.draft_model or any(kind.startswith("draft-") for kind in settings.spec_type)
+    by_model = (_DRAFT_TOKENS if settings.draft_max is None else settings.draft_max) if drafts else 0
+    return max(by_model, _NGRAM_DRAFT_TOKENS * any(kind.startswith("ngram") for kind in settings.spec_type))
+
+
+def _flash_attn(layout: Layout, settings: Settings) -> bool:
+    if not layout.rule.flash_attn:
+        return False
+    if settings.flash_attn is not None:
+        return settings.flash_attn
+    type_k, type_v = TYPES[settings.cache_type_k.upper()], TYPES[settings.cache_type_v.upper()]
+    layers = layout.blocks if layout.rule.cacheless else layout.attending
+    kinds = {(layer.heads, layer.kv_heads, layer.key_length): layer for layer in layers}.values()
+    return type_v.quantized or all(has_flash_attention(layer, type_k, type_v) for layer in kinds)
+
+
+def _overflows_graph(layout: Layout, settings: Settings) -> bool:
+    """llama.cpp allows eight graph entries for each weight, which is too few for a rotated cache and fused weights."""
+    rotated = all(TYPES[name.upper()].quantized for name in (settings.cache_type_k, settings.cache_type_v))
+    if not rotated or not layout.attending or layout.attending[0].key_length % 64:
+        return False
+    room = 1 << (max(1024, 8 * len(layout.model.tensors)) - 1).bit_length()  # the hash table is a prime just above
+    return _ROTATED_ENTRIES_PER_LAYER * len(layout.attending) + _OTHER_ENTRIES > room
+
+
+def refuse_unsupported(layout: Layout, settings: Settings) -> None:
+    """Raise UsageError for a setting with which llama.cpp would fail to load this model."""
+    architecture = layout.model.architecture
+    if settings.split_mode == "row":
+        raise UsageError("-sm row fails to load on CUDA in current llama.cpp. Use -sm layer.")
+    if settings.split_mode == "tensor":
+        raise UsageError("-sm tensor is experimental in llama.cpp, and ggplan cannot predict it. Use -sm layer.")
+    if uses_mtp(settings) and not any(layer.nextn and layer.tensors for layer in layout.blocks):
+        raise UsageError("--spec-type draft-mtp needs NextN blocks, and this file has none. Leave the flag out.")
+    if (settings.batch or _BATCH) < (settings.parallel if isinstance(settings.parallel, int) else 1):
+        raise UsageError(
+            f"-b {settings.batch} is below -np {settings.parallel}: a batch needs a token for each. Raise -b."
+        )
+    flags = {"-ctk": settings.cache_type_k, "-ctv": settings.cache_type_v}
+    if TYPES[settings.cache_type_v.upper()].quantized and not _flash_attn(layout, settings):
+        remedy = "Use -fa on, or -ctv f16." if layout.rule.flash_attn else f"{architecture} has none: use -ctv f16."
+        raise UsageError(f"A quantized V cache (-ctv {settings.cache_type_v}) needs flash attention. {remedy}")
+    if (layout.mla or architecture.startswith("deepseek4")) and len(set(flags.values())) > 1:
+        raise UsageError(f"{architecture} keeps K and V in one cache, so -ctk and -ctv must be equal. Set both.")
+    if _overflows_graph(layout, settings):
+        raise UsageError(
+            "llama.cpp aborts on this model when both -ctk and -ctv are quantized: its graph has no room for the "
+            f"nodes that rotate them. Use -ctk {settings.cache_type_k} -ctv f16."
+        )
+    for flag, name in flags.items():
+        if name == "f8_e4m3" and (layout.mla or layout.rule.indexer != "none"):
+            raise UsageError(f"llama.cpp has no {flag} f8_e4m3 for {architecture}. Use q8_0.")
+        block = TYPES[name.upper()].block_size
+        for layer in layout.attending:
+            if (head_size := layer.key_length if flag == "-ctk" else layer.value_length) % block:
+                raise UsageError(
+                    f"{flag} {name} needs a head size that is a multiple of {block}, and this model's is {head_size}. "
+                    f"Use {flag} f16."
+                )

@@ -1,0 +1,164 @@
+"""Everything that llama.cpp allocates, on each device and on the host, for one configuration."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ggplan.errors import UsageError
+from ggplan.hardware.rig import Gpu, Rig, device_names
+from ggplan.memory import host, overhead
+from ggplan.memory.buffers import Buffers, BufferSizer, Weights
+from ggplan.memory.companions import Draft, Mtp
+from ggplan.memory.config import Config
+from ggplan.memory.configure import uses_mtp
+from ggplan.memory.graph.kernels import Kernels
+from ggplan.memory.layers import INPUT, lay_out
+from ggplan.memory.placement import CPU, Moves, Placement, is_lazy, site_of, sites_for
+from ggplan.memory.projector import projector_buffers
+from ggplan.memory.site import ELSEWHERE, HERE, HOST, View
+from ggplan.memory.usage import DeviceUsage, HostUsage
+from ggplan.model.model import Model, Workload
+from ggplan.settings import Settings
+
+
+class Loaded(NamedTuple):
+    """A workload, laid out. It is shared by every configuration that is tried."""
+
+    main: Weights
+    draft: Weights | None
+    projector: Model | None
+
+
+def load(workload: Workload, settings: Settings) -> Loaded:
+    main = Weights(lay_out(workload.model, load_mtp=uses_mtp(settings), loras=workload.loras))
+    return Loaded(main, Weights(lay_out(workload.draft, load_mtp=True)) if workload.draft else None, workload.projector)
+
+
+class Role(NamedTuple):
+    """What a device does in a placement, apart from the layers that it holds."""
+
+    first: bool  # it takes the projector
+    stages: bool  # the first local GPU: it runs a prompt's ops on host weights
+    drafts: bool
+    all_slots_on_gpus: bool
+    pipeline: bool
+
+
+class Estimate(NamedTuple):
+    devices: tuple[DeviceUsage, ...]
+    host: HostUsage
+    prompt_cache: host.PromptCache
+
+
+def margins(rig: Rig, settings: Settings) -> list[overhead.Margin]:
+    if settings.margin is None:
+        return [overhead.default_margin(gpu, rig.host) for gpu in rig.gpus]
+    if len(settings.margin) not in (1, len(rig.gpus)):
+        raise UsageError(f"--margin has {len(settings.margin)} sizes for {len(rig.gpus)} GPUs. Give one, or one each.")
+    return [overhead.Margin(settings.margin[at % len(settings.margin)]) for at in range(len(rig.gpus))]
+
+
+def kernels_of(gpu: Gpu) -> Kernels:
+    return Kernels(gpu.capability, gpu.sm_count, local=not gpu.remote)
+
+
+class Estimator:
+    def __init__(self, loaded: Loaded, rig: Rig, settings: Settings, config: Config, draft_on: int | None = None):
+        """`draft_on` pins the draft model to a GPU of the rig, or to the CPU. It goes with the output otherwise."""
+        if config.unified and not config.type_k.quantized and not config.type_v.quantized:
+            config = replace(config, lists_cells=all(kernels_of(gpu).has_mma for gpu in rig.gpus))
+        self.loaded, self.rig, self.settings, self.config, self.draft_on = loaded, rig, settings, config, draft_on
+        self.layout = loaded.main.layout
+        self.sizer = BufferSizer(loaded.main, config)
+        self.margins = [margin.bytes for margin in margins(rig, settings)]
+        self._draft = Draft(loaded.draft, config, settings) if loaded.draft else None
+        self._mtp = Mtp(self.layout, config, settings) if config.mtp else None
+        for slot in self._mtp.slots if self._mtp else ():
+            self.sizer.cache_sizes[slot] = self._mtp.cache_bytes if self._mtp else 0
+
+    def estimate(self, placement: Placement) -> Estimate:
+        slots = len(self.layout.slots)
+        homes, ranges = placement.homes(slots), placement.slot_ranges(slots)
+        gpus = tuple(self.rig.gpus[index] for index in placement.gpus)
+        stager = next((index for index in placement.gpus if not self.rig.gpus[index].remote), None)
+        drafter = self.draft_device(placement)
+        devices = []
+        for at, (index, name) in enumerate(zip(placement.gpus, device_names(gpus), strict=True)):
+            role = Role(at == 0, index == stager, index == drafter, not ranges[CPU], placement.pipeline)
+            devices.append(replace(self.device(index, homes, placement.moves, role), name=name, slots=ranges[index]))
+        usage = self._host(placement, homes, stager is not None, drafter != CPU)
+        usage = replace(usage, shared_bytes=sum(d.used_bytes + d.margin_bytes for d in devices if d.gpu.integrated))
+        checkpoint = self.sizer.caches.checkpoint_bytes() * self.config.sequences
+        prompts = host.size_prompt_cache(self.settings, usage.headroom_bytes, checkpoint)
+        return Estimate(tuple(devices), replace(usage, prompt_cache_bytes=prompts.bytes), prompts)
+
+    def draft_device(self, placement: Placement) -> int:
+        return placement.homes(len(self.layout.slots))[-1] if self.draft_on is None else self.draft_on
+
+    def device(self, index: int, homes: Sequence[int], moves: Moves, role: Role) -> DeviceUsage:
+        """One GPU's usage. Of the other GPUs in `homes` and `moves`, it matters only that they are others."""
+        gpu, config = self.rig.gpus[index], self.config
+        kernels = kernels_of(gpu)
+        offload_to = HOST if not config.op_offload else HERE if role.stages else ELSEWHERE
+        layers = sites_for(self.layout, homes, moves, index, role.stages)
+        total = self.sizer.on_device(View(layers, offload_to, role.all_slots_on_gpus, role.pipeline), kernels)
+
+        companions = {}
+        if self.loaded.projector and role.first and self.settings.mmproj_offload:
+            companions["projector"] = self._projector(self.loaded.projector, kernels)
+        if self._draft and role.drafts:
+            companions["draft"] = self._draft.on_device(kernels)
+        if self._mtp:
+            block = self._mtp.slots[0]
+            site = site_of(homes[block], moves.get(block), index, role.stages)
+            if site.home != ELSEWHERE or site.moves or homes[-1] == index:
+                companions["MTP"] = self._mtp.compute(kernels, site, role.pipeline)
+        for buffers in companions.values():
+            total = total.plus(buffers)
+        scratch = 0 if gpu.remote and gpu.remote.cpu else overhead.scratch_bytes(gpu, total.pool, 1 + len(companions))
+        return DeviceUsage(
+            name="",
+            gpu=gpu,
+            slots=range(0),
+            weights_bytes=total.weights,
+            cache_bytes=total.cache,
+            compute_bytes=total.compute,
+            context_bytes=overhead.context_bytes(gpu),
+            scratch_bytes=scratch + gpu.correction_bytes,
+            margin_bytes=self.margins[index],
+            companions=tuple((name, sum(buffers)) for name, buffers in companions.items()),
+        )
+
+    def _projector(self, projector: Model, kernels: Kernels) -> Buffers:
+        return projector_buffers(projector, kernels, self.config.flash_attn, self.settings.image_max_tokens)
+
+    def _host(self, placement: Placement, homes: Sequence[int], has_local_gpu: bool, draft_on_gpu: bool) -> HostUsage:
+        layout, config, settings = self.layout, self.config, self.settings
+        layers = sites_for(layout, homes, placement.moves, CPU, True)
+        offload_to = ELSEWHERE if has_local_gpu and config.op_offload else HOST
+        total = self.sizer.on_host(View(layers, offload_to, homes[0] != CPU, placement.pipeline))
+        if self._draft:
+            total = total.plus(self._draft.on_host(draft_on_gpu))
+        if self.loaded.projector and not (placement.gpus and settings.mmproj_offload):
+            total = total.plus(self._projector(self.loaded.projector, Kernels((0, 0), 0)))
+
+        lazy = sum(t.nbytes for name, t in layout.input.tensors.items() if is_lazy(name, t.nbytes))
+        held = [
+            (tensor, layer.index != INPUT)
+            for layer, site in layers
+            if site.home == HOST or site.moves
+            for name, tensor in layer.tensors.items()
+            if dict(site.moves).get(name, site.home) == HOST and not is_lazy(name, tensor.nbytes)
+        ]
+        mode = host.load_mode(settings, any(self.rig.gpus[index].integrated for index in placement.gpus))
+        weights = total.weights - lazy
+        outputs = min(config.batch, config.max_outputs) * (layout.model.vocab_size + layout.width * config.embeddings)
+        return HostUsage(
+            free_bytes=self.rig.host.free_bytes,
+            slots=range(homes.count(CPU)),
+            weights_bytes=weights,
+            mapped_bytes=min(weights, host.mapped_bytes(held, settings, mode, has_local_gpu)),
+            cache_bytes=total.cache,
+            compute_bytes=total.compute,
+            overhead_bytes=host.PROCESS_BYTES + host.CUDA_RUNTIME_BYTES * has_local_gpu + 4 * outputs,
+        )

@@ -1,0 +1,48 @@
+"""Host RAM: which weights are mapped and which are copies, and how much the server may keep for prompts."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ggplan.model.header import Tensor
+from ggplan.settings import Settings
+from ggplan.units import GiB, MiB
+
+PROCESS_BYTES = 320 * MiB  # the server, its libraries and the tokenizer
+CUDA_RUNTIME_BYTES = 256 * MiB
+_PROMPT_CACHE_MIB = 8192
+_CHECKPOINTS = 32
+_LEFT_FOR_OTHERS = GiB
+# Which of these a CPU repacks depends on its instructions, so all are taken to be.
+_REPACKED = ("Q4_0", "Q8_0", "Q2_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4", "Q1_0")
+
+
+class PromptCache(NamedTuple):
+    cache_ram: int  # MiB, as -cram takes it
+    checkpoints: int
+    bytes: int
+
+
+def load_mode(settings: Settings, integrated: bool) -> str:
+    if settings.load_mode in (None, "auto"):
+        return "none" if integrated else "mmap"
+    return settings.load_mode or ""
+
+
+def mapped_bytes(tensors: Iterable[tuple[Tensor, bool]], settings: Settings, mode: str, has_gpu: bool) -> int:
+    """Of host weights, each with whether it is multiplied, those that stay pages of the file."""
+    if mode != "mmap":
+        return 0
+    repacks = settings.repack and (settings.no_host or not has_gpu)
+    return sum(t.nbytes for t, multiplied in tensors if not (repacks and multiplied and t.type.name in _REPACKED))
+
+
+def size_prompt_cache(settings: Settings, spare_bytes: int, checkpoint_bytes: int) -> PromptCache:
+    """The server's defaults, cut to what the spare RAM holds. `checkpoint_bytes` is for one in every sequence."""
+    budget = max(0, spare_bytes - _LEFT_FOR_OTHERS) * 3 // 4
+    checkpoints, cache_ram = settings.ctx_checkpoints, settings.cache_ram
+    if checkpoints is None:
+        share = budget // 2 if cache_ram is None else budget - max(0, cache_ram) * MiB
+        checkpoints = max(0, min(_CHECKPOINTS, share // checkpoint_bytes)) if checkpoint_bytes else _CHECKPOINTS
+    if cache_ram is None:
+        cache_ram = max(0, min(_PROMPT_CACHE_MIB, (budget - checkpoints * checkpoint_bytes) // MiB))
+    return PromptCache(cache_ram, checkpoints, max(0, cache_ram) * MiB + checkpoints * checkpoint_bytes)

@@ -1,0 +1,91 @@
+"""Where llama.cpp puts each slot and each overridden tensor."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from ggplan.memory.layers import Layer, Layout
+from ggplan.memory.patterns import CPU_FFN, CPU_MOE, compile_pattern
+from ggplan.memory.site import ELSEWHERE, HERE, HOST, Site
+from ggplan.units import GiB
+
+CPU = -1  # in place of a GPU's index in the rig
+_LAZY_BYTES = 4 * GiB
+
+# By layer index and tensor: the device that an override sends it to.
+Moves = Mapping[int, Mapping[str, int]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    gpus: tuple[int, ...] = ()  # indices into the rig, in llama.cpp's order
+    counts: tuple[int, ...] = ()  # the slots of each; the host has those before them
+    moves: Moves = field(default_factory=dict)
+    pipeline: bool = False
+
+    def slot_ranges(self, slots: int) -> dict[int, range]:
+        edges = list(accumulate(self.counts, initial=slots - sum(self.counts)))
+        return {CPU: range(edges[0])} | {gpu: range(edges[at], edges[at + 1]) for at, gpu in enumerate(self.gpus)}
+
+    def homes(self, slots: int) -> list[int]:
+        return [device for device, held in self.slot_ranges(slots).items() for _ in held]
+
+
+def _float32(value: float) -> float:
+    rounded: float = struct.unpack("f", struct.pack("f", value))[0]
+    return rounded
+
+
+def split_slots(shares: Sequence[float], offloaded: int) -> tuple[int, ...]:
+    """The slots that -ts gives each device, with llama.cpp's float32 rounding."""
+    running = list(accumulate(map(_float32, shares), lambda total, share: _float32(total + share)))
+    cuts = [_float32(total / running[-1]) for total in running]
+    counts, device = [0] * len(shares), 0
+    for slot in range(offloaded):
+        while cuts[device] <= _float32(slot / offloaded):
+            device += 1
+        counts[device] += 1
+    return tuple(counts)
+
+
+def is_lazy(name: str, size: int) -> bool:
+    """A per-layer embedding table this large stays in the file, and is read on demand."""
+    return name == "per_layer_token_embd.weight" and size > _LAZY_BYTES
+
+
+def resolve_overrides(layout: Layout, overrides: Sequence[tuple[str, int]], n_cpu_moe: int, n_cpu_ffn: int) -> Moves:
+    """Apply -ot, then -ncmoe, then -ncffn. The first pattern that matches a tensor wins."""
+    rules = [(compile_pattern(pattern).search, device, len(layout.slots)) for pattern, device in overrides]
+    for pattern, blocks in ((CPU_MOE, n_cpu_moe), (CPU_FFN, n_cpu_ffn)):
+        if blocks:
+            rules.append((compile_pattern(rf"blk\.\d+{pattern}").search, CPU, blocks - 1))
+    moves: dict[int, dict[str, int]] = {}
+    for search, device, last_slot in rules:
+        for layer in (layout.input, *layout.slots[: last_slot + 1]):
+            for name, tensor in layer.tensors.items():
+                if search(tensor.name) and not is_lazy(name, tensor.nbytes):
+                    moves.setdefault(layer.index, {}).setdefault(name, device)
+    return moves
+
+
+def site_of(home: int, moves: Mapping[str, int] | None, device: int, sees_host: bool) -> Site:
+    """A layer's site as `device` sees it. What the first GPU stages from the host is, to the others, elsewhere."""
+    host = HOST if sees_host else ELSEWHERE
+    place = host if home == CPU else HERE if home == device else ELSEWHERE
+    if not moves:
+        return Site(place)
+    places = ((name, host if at == CPU else HERE if at == device else ELSEWHERE) for name, at in moves.items())
+    return Site(place, tuple(move for move in places if move[1] != place))
+
+
+def sites_for(
+    layout: Layout, homes: Sequence[int], moves: Moves, device: int, sees_host: bool
+) -> list[tuple[Layer, Site]]:
+    """The input, and every slot that `device` takes part in. The device may be the CPU."""
+    sites = [(layout.input, site_of(CPU, moves.get(layout.input.index), device, True))]
+    for layer, home in zip(layout.slots, homes, strict=True):
+        site = site_of(home, moves.get(layer.index), device, sees_host)
+        if site.home != ELSEWHERE or site.moves or device == CPU:
+            sites.append((layer, site))
+    return sites
