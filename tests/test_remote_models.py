@@ -194,8 +194,9 @@ def test_a_plain_url_with_shards_and_a_query(hub):
 def test_a_plain_url_is_read_again_only_when_it_changes(hub):
     hub.plain["/m.gguf"] = gguf(*tiny())
     open_model(f"{hub.cdn}/m.gguf")
-    hub.sent_bytes = 0
-    assert open_model(f"{hub.cdn}/m.gguf").number("block_count") == 2 and hub.sent_bytes == 1
+    hub.requests.clear()
+    assert open_model(f"{hub.cdn}/m.gguf").number("block_count") == 2
+    assert [request.headers["Range"] for request in hub.requests] == ["bytes=0-0"]
     hub.plain["/m.gguf"] = gguf(*tiny(blocks=3))
     assert open_model(f"{hub.cdn}/m.gguf").number("block_count") == 3
 

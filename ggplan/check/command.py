@@ -9,7 +9,7 @@ from ggplan.check.deployment import Deployment, Lineup, Paths
 from ggplan.check.launcher import Launch, find_launch
 from ggplan.check.preset import read_preset
 from ggplan.check.server_command import server_deployment
-from ggplan.check.server_options import take_option
+from ggplan.check.server_options import take_option, vet_flags
 from ggplan.errors import UsageError
 from ggplan.flags import read_flags
 from ggplan.hardware.rig import Rig
@@ -33,6 +33,7 @@ def read_launch(base: Deployment, launch: Launch, inherited: Mapping[str, str], 
     paths = paths._replace(moved=launch.mounts + paths.moved)
     if launch.program == "ggplan":
         return [(_ggplan_deployment(base, launch.args, paths),)]
+    base = replace(base, warnings=(*base.warnings, *vet_flags(launch.args)))
     preset, args = take_option(launch.args, "--models-preset")
     if preset := preset or env.get("LLAMA_ARG_MODELS_PRESET"):
         env = {name: value for name, value in env.items() if name != "LLAMA_ARG_MODELS_PRESET"}

@@ -46,6 +46,10 @@ class Deployment:
     warnings: tuple[str, ...] = ()
     skipped: str | None = None  # why it cannot be priced
 
+    def member(self, name: str, *warnings: str) -> "Deployment":
+        """For the model `name` of the preset or the llama-swap config that this deployment stands for."""
+        return replace(self, name=f"{self.name}/{name}" if self.name else name, warnings=self.warnings + warnings)
+
 
 # Deployments that run at the same time on one rig. One deployment can be in several lineups.
 Lineup = tuple[Deployment, ...]

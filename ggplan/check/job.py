@@ -6,6 +6,7 @@ from ggplan.api import plan_workload
 from ggplan.check.assertions import failures
 from ggplan.check.deployment import Deployment
 from ggplan.check.server_pricing import price_server
+from ggplan.check.sharing import with_free
 from ggplan.hardware.rig import Rig
 from ggplan.model.model import Workload
 from ggplan.settings import Settings
@@ -19,6 +20,7 @@ class Job:
 
     def plan(self, rig: Rig, settings: Settings | None = None) -> Plan:
         settings, server = settings or self.deployment.settings, self.deployment.server
+        rig = with_free(rig, lambda free, _: max(0, free))
         if server is None:
             return self._solve(rig, settings)
         return price_server(self._solve, self.workload.model, rig, settings, server)

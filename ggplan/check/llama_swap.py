@@ -12,7 +12,7 @@ import yaml
 from ggplan.check.command import read_launch
 from ggplan.check.deployment import Deployment, Lineup, Paths, combine
 from ggplan.check.launcher import find_launch, split_command
-from ggplan.check.swap_groups import coexisting, section
+from ggplan.check.swap_groups import coexisting, refuse_misspelt, section
 from ggplan.config.text_file import at_place, read_text
 from ggplan.errors import UsageError, did_you_mean
 
@@ -25,18 +25,18 @@ _DEEPEST_MACRO = 32
 def read_llama_swap(base: Deployment, path: Path, env: Mapping[str, str], paths: Paths) -> list[Lineup]:
     config, lines = _load(path)
     with at_place(str(path)):
+        refuse_misspelt(config, "models", "macros", "groups", "matrix", "routing")
         models, macros = section(config, "models"), section(config, "macros")
         if not models:
-            hint = " Check the spelling of `models`." if did_you_mean("models", map(str, config)) else ""
-            raise UsageError(f"there is no `models:` with entries, so this is not a llama-swap config.{hint}")
+            raise UsageError("there is no `models:` with entries, so this is not a llama-swap config.")
         sets = coexisting(config, list(models))
     lineups: dict[str, list[Lineup]] = {}
     for name in models:
         with at_place(f"{path}:{lines.get(name, 1)}: models.{name}"):
             entry = section(models, name)
+            refuse_misspelt(entry, "cmd", "env", "macros")
             own = {"PORT": _FIRST_PORT, "MODEL_ID": name, **macros, **section(entry, "macros")}
-            named = replace(base, name=f"{base.name}/{name}".lstrip("/"))
-            lineups[name] = _read_model(named, entry, own, env, paths.beside(path))
+            lineups[name] = _read_model(base.member(name), entry, own, env, paths.beside(path))
     return [lineup for names in sets for lineup in combine(lineups[name] for name in names)]
 
 
@@ -49,7 +49,7 @@ def _load(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place, problem = f"{path}:{mark.line + 1}" if mark else path, getattr(error, "problem", error)
-        raise UsageError(f"{place}: not valid YAML ({problem}). Check the indents and the quotes.") from None
+        raise UsageError(f"{place}: not valid YAML ({problem}). Check quotes, tabs and no-break spaces.") from None
     sections = root.value if isinstance(root, yaml.MappingNode) else []
     listed = [node for key, node in sections if key.value == "models" and isinstance(node, yaml.MappingNode)]
     return config, {str(key.value): key.start_mark.line + 1 for node in listed for key, _ in node.value}
@@ -59,7 +59,7 @@ def _read_model(
     base: Deployment, entry: Mapping[str, Any], macros: Mapping[str, Any], inherited: Mapping[str, str], paths: Paths
 ) -> list[Lineup]:
     if not isinstance(entry.get("cmd"), str):
-        raise UsageError(f"this model needs a `cmd` that is text. Its keys are {', '.join(entry) or 'missing'}.")
+        raise UsageError("this model needs a `cmd`, such as: cmd: llama-server --port ${PORT} -m model.gguf")
     variables = entry.get("env") or []
     if not isinstance(variables, list) or not all(isinstance(item, str) and "=" in item for item in variables):
         raise UsageError('`env` must be a list of entries like - "CUDA_VISIBLE_DEVICES=0".')

@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -50,7 +49,7 @@ def read_preset(
             if name == _UNNAMED:
                 continue
             words = _implied_model(name, folder and paths.find(folder)) + words
-        entry = replace(base, name=f"{base.name}/{name}".lstrip("/"), warnings=(*shared.warnings, *section.warnings))
+        entry = base.member(name, *shared.warnings, *section.warnings)
         with at_place(f"{path}:{section.line}: [{name}]"):
             deployment = server_deployment(entry, words, env, paths.beside(path))
         at_start += (deployment,) * starts

@@ -32,9 +32,9 @@ def _words(value: object) -> list[str]:
 def _flags(value: object) -> list[str]:
     words = _words(value)
     others = read_flags(words).backend_args
+    vet_flags(others)
     if others and not others[0].startswith("-"):
         raise UsageError(f'{others[0]!r} is not a flag. Write args like "-c 8192 -fa on".')
-    vet_flags(others)
     return words
 
 
@@ -90,7 +90,8 @@ def read_project(path: Path, moved: tuple[tuple[str, str], ...] = ()) -> list[Li
             raise table.error(f"say which rig it runs on. Add rig = one of {', '.join(rigs)}.")
         rig = keys.get("rig") or next(iter(rigs))
         expect = Expectations(**{key: keys[key] for key in _EXPECTATIONS if key in keys})
-        base = Deployment(name=name, rig=rigs[rig], rig_name=rig, expect=expect)
+        warnings = tuple(vet_flags(read_flags(keys["args"]).backend_args))
+        base = Deployment(name=name, rig=rigs[rig], rig_name=rig, expect=expect, warnings=warnings)
         mapped = [(start, os.path.abspath(root.folder / to)) for start, to in keys.get("path_map", {}).items()]
         lineups = _read_deployment(table, base, keys, Paths(root.folder, (*moved, *mapped)))
         group = ("alone", name) if keys.get("alone") else ("group", keys.get("group", "").casefold())

@@ -6,7 +6,7 @@ from typing import Any
 
 from ggplan import flag_values as values
 from ggplan.check.deployment import Deployment, Paths, StockServer
-from ggplan.check.server_options import environment_flags, take_option, vet_flags
+from ggplan.check.server_options import environment_flags, take_option
 from ggplan.errors import UsageError
 from ggplan.flags import read_flags
 
@@ -21,7 +21,6 @@ _FIT_OPTIONS: Mapping[str, tuple[tuple[str, str], Callable[[str], Any]]] = {
 def server_deployment(base: Deployment, args: list[str], env: Mapping[str, str], paths: Paths) -> Deployment:
     """`base` as the llama-server that `args` and `env` start."""
     from_env, warnings = environment_flags(env)
-    warnings += vet_flags(args)
     words = [*from_env, *args]
     fit: dict[str, Any] = {}
     for field, (names, read) in _FIT_OPTIONS.items():

@@ -1,5 +1,6 @@
 """Every option of the pinned llama-server, so that a misspelt one is told from one that leaves memory alone."""
 
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache
@@ -31,13 +32,16 @@ def vet_flags(words: Iterable[str]) -> list[str]:
     """Warnings about the flags among `words` that the pinned llama-server would refuse."""
     warnings = []
     for word in words:
-        name = word.partition("=")[0].replace("_", "-")
-        if not name.lstrip("-")[:1].isalpha() or not name.startswith("-") or " " in name or name in server_options():
+        flag = re.fullmatch(r"([-\u2010-\u2015]{1,2}[A-Za-z][\w.-]*)([=\s].*)?", word, re.DOTALL)
+        if flag is None:
             continue
-        if name in FLAGS:
-            warnings.append(f"The llama-server that ggplan models refuses {name}. It is priced as it is meant.")
-        else:
+        name, rest = flag[1].replace("_", "-"), flag[2] or ""
+        if not name.isascii() or rest[:1].isspace():
+            raise UsageError(f"{word!a} is one word, or has a typographic dash or space. Type the flag again.")
+        if name not in server_options() and name not in FLAGS:
             warnings.append(unknown_option(name, server_options()))
+        elif rest or name not in server_options():
+            warnings.append(f"The llama-server that ggplan models refuses {name}{rest[:1]}. It is priced as meant.")
     return warnings
 
 

@@ -26,11 +26,12 @@ def held_on(plans: Collection[Plan], gpu: Gpu | None) -> int:
 
 def with_free(rig: Rig, free: Callable[[int, Gpu | None], int]) -> Rig:
     """`rig` with each pool's free memory put through `free`, which is given None for the host."""
-    gpus = tuple(replace(gpu, free_bytes=max(0, free(gpu.free_bytes, gpu))) for gpu in rig.gpus)
-    return replace(rig, gpus=gpus, host=replace(rig.host, free_bytes=max(0, free(rig.host.free_bytes, None))))
+    gpus = tuple(replace(gpu, free_bytes=free(gpu.free_bytes, gpu)) for gpu in rig.gpus)
+    return replace(rig, gpus=gpus, host=replace(rig.host, free_bytes=free(rig.host.free_bytes, None)))
 
 
 def left_by(rig: Rig, plans: Collection[Plan]) -> Rig:
+    """Where `plans` take more than there is, what is left is negative."""
     return with_free(rig, lambda free, gpu: free - held_on(plans, gpu))
 
 

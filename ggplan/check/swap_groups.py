@@ -1,7 +1,8 @@
 """Which models of a llama-swap config can be loaded at the same time."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from ggplan.check.deployment import combine
@@ -34,12 +35,20 @@ def section(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
     return {str(name): item for name, item in value.items()}
 
 
+def refuse_misspelt(keys: Iterable[object], *meaningful: str) -> None:
+    """llama-swap has many keys and ignores unknown ones, so only a near miss of one that changes memory is wrong."""
+    for key in map(str, keys):
+        if key not in meaningful and (close := get_close_matches(key.lower(), meaningful, n=1, cutoff=0.65)):
+            raise UsageError(f"llama-swap ignores the key {key!r}. Did you mean {close[0]!r}?")
+
+
 def _from_groups(groups: Mapping[str, Any], models: Sequence[str], known: Callable[[object], str]) -> list[Names]:
     exclusive: list[Names] = []  # only one of these is loaded at a time
     beside: list[list[Names]] = []  # groups that stay loaded, or that load without unloading the others
     grouped: set[str] = set()
     for name in groups:
         group = section(groups, name)
+        refuse_misspelt(group, "swap", "exclusive", "persistent", "members")
         listed = group.get("members") or []
         members = tuple(map(known, listed if isinstance(listed, list) else [listed]))
         grouped |= set(members)

@@ -80,7 +80,7 @@ def _settled(plans: Plans, rig: Rig) -> Plans:
 
 
 def _given_back(left: Rig, plan: Plan) -> Rig:
-    return with_free(left, lambda free, gpu: free + held_on([plan], gpu))
+    return with_free(left, lambda free, gpu: max(0, free + held_on([plan], gpu)))
 
 
 def _share_the_rest(plans: Plans, rig: Rig) -> Plans:

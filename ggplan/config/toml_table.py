@@ -152,6 +152,8 @@ def _syntax_error(path: Path, text: str, message: str) -> UsageError:
     advice = "Put text and sizes in straight quotes, and write each key once."
     if "\\" in line:
         advice = "Put a value that has backslashes in single quotes."
+    elif "\u00a0" in line:
+        advice = "Replace its no-break space with a plain one."
     return UsageError(f"{path}:{position[1]}: not valid TOML ({message[: position.start()]}): {line[:80]!r}. {advice}")
 
 
