@@ -37,12 +37,15 @@ class Client:
     def follow_progress(self, on_progress: Callable[[float], None]) -> None:
         """Reports the load's progress until it ends. Builds without this route print dots instead."""
         with (
-            suppress(httpx.HTTPError, ValueError, LookupError, TypeError),
+            suppress(httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError),
             self._http.stream("GET", "/models/sse") as events,
         ):
             for line in events.iter_lines():
-                if line.startswith("data:"):
-                    on_progress(float(json.loads(line[5:])["data"]["progress"]["value"]))
+                state = json.loads(line[5:])["data"] if line.startswith("data:") else {}
+                if "progress" in state:
+                    on_progress(float(state["progress"]["value"]))
+                elif state.get("status", "loading") != "loading":
+                    return
 
     def evaluate(self, plan: Plan, prompt_tokens: int, new_tokens: int) -> httpx.Response | None:
         """Runs a made-up prompt through the model. None means that the connection broke."""

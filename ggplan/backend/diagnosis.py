@@ -60,7 +60,7 @@ def diagnose(
     if plan.launch.rpc and (error := _rpc_failure(plan, engine, errors, symptom, stage)):
         return error
     if log.failed_allocation:
-        return MachineError(out_of_memory_text(plan, engine, log, stage))
+        return MachineError(f"{out_of_memory_text(plan, engine, log, stage)} Free some memory, or lower -c.")
     if symptom:
         return MachineError(f"{engine.name} {symptom}, {stage}. {_MORE}")
     try:

@@ -8,6 +8,7 @@ from ggplan.backend.arguments import server_args
 from ggplan.backend.engine import Engine
 from ggplan.errors import MachineError
 from ggplan.flags import FLAGS
+from ggplan.model.model import Workload
 from ggplan.settings import Override, Settings
 from ggplan.solver.plan import Plan
 
@@ -42,6 +43,14 @@ def spell(plan: Plan, engine: Engine) -> list[str]:
             if word.startswith("-") and word.partition("=")[0] not in engine.flags:
                 raise _lacks(engine, word.partition("=")[0])
     return [*args, *plan.launch.backend_args]
+
+
+def require_support(workload: Workload, engine: Engine) -> None:
+    """The refusals that should come before a download."""
+    if workload.projector and "--mmproj" not in engine.flags:
+        raise _lacks(engine, "--mmproj")
+    if workload.draft and "-md" not in engine.flags:
+        raise _lacks(engine, "-md")
 
 
 def all_overrides(launch: Settings) -> tuple[Override, ...]:
@@ -91,7 +100,9 @@ def _lacks(engine: Engine, flag: str) -> MachineError:
     if flag == "--rpc":
         return built_without_rpc(engine)
     if engine.embedded:
-        return MachineError(f"llama-cpp-python cannot serve with {flag}. Leave it out, or use --backend llama-server.")
+        what = {"--mmproj": "a projector (--mmproj; with -hf, add --no-mmproj)", "-md": "a draft model (-md)"}
+        advice = "Leave it out, or use --backend llama-server."
+        return MachineError(f"llama-cpp-python cannot serve with {what.get(flag, flag)}. {advice}")
     path = engine.installation.path
     return MachineError(f"{path} is too old for {flag}, which this plan needs. Upgrade llama.cpp, or leave it out.")
 

@@ -75,6 +75,8 @@ def _ask_server(endpoint: str, engine: Engine) -> tuple[Remote, list[Device]]:
     args = ["--rpc", endpoint, "--list-devices"]
     code, output = capture(engine.installation, args, {"CUDA_VISIBLE_DEVICES": ""}, ANSWER_SECONDS)
     if code == 0 and (devices := [device for device in parse_devices(output) if device.name.startswith("RPC")]):
+        if not re.fullmatch(r"RPC\d+", devices[0].name):  # older builds put the endpoint in the name
+            raise MachineError(f"{engine.installation.path} is too old to plan over {endpoint}. Upgrade llama.cpp.")
         return link, devices
     if code is None:
         raise MachineError(

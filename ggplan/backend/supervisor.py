@@ -44,6 +44,7 @@ class Supervisor:
     read_rig: Callable[[], Rig]
     make_plan: Callable[[Workload, Rig], Plan]  # the user's settings are inside, so every plan keeps what they pin
     patience: float
+    uses_gpus: bool
     has_served: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -61,6 +62,8 @@ class Supervisor:
             except GgplanError as error:
                 if self._ready_at and time.monotonic() - self._ready_at > _STEADY_SECONDS:
                     restarts = 0
+                if isinstance(error, OutOfMemory) and not restart:
+                    raise MachineError(f"{error} Raise --margin, or add --restart to plan again by itself.") from error
                 if not (restart and self.has_served):
                     raise
                 if restarts == RESTARTS_IN_A_ROW:
@@ -107,7 +110,7 @@ class Supervisor:
 
     def _plan(self, fresh_files: bool) -> Plan:
         rig = self.read_rig()
-        if uuids := [gpu.uuid for gpu in rig.gpus if gpu.uuid and not gpu.remote]:
+        if uuids := [gpu.uuid for gpu in rig.gpus if gpu.uuid and not gpu.remote and self.uses_gpus]:
             self._claims.lock(uuids)
             rig = self.read_rig()  # only a reading under the lock counts
         self._free_before = {gpu.uuid: gpu for gpu in rig.gpus}

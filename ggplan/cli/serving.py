@@ -8,6 +8,7 @@ from ggplan.api import plan_workload
 from ggplan.backend.address import KEY_VARIABLE, Address, address_of
 from ggplan.backend.arguments import server_args, server_env
 from ggplan.backend.diagnosis import require_complete
+from ggplan.backend.dialect import require_support
 from ggplan.backend.engine import Engine, open_engine
 from ggplan.backend.installed import locate
 from ggplan.backend.launch import Launch, launch_of
@@ -41,7 +42,7 @@ class Job:
     def plan(self, workload: Workload, rig: Rig, engine: Engine | None) -> Plan:
         settings = self.settings
         described = (gpu.remote.endpoint for gpu in rig.gpus if gpu.remote)
-        endpoints = () if settings.cpu or rig.described else settings.rpc or tuple(dict.fromkeys(described))
+        endpoints = () if settings.cpu or rig.described else (*settings.rpc, *described)
         if engine and endpoints:
             rig = with_remote_devices(rig, endpoints, engine)
         if self.saved:
@@ -66,6 +67,7 @@ class Job:
             if not self.settings.rpc:  # that it does not fit is the more basic news
                 require_fit(replace(self, verify=False).plan(workload, self.read_rig(), None), reporter)
             raise
+        require_support(workload, engine)
         if any(file.remote_args for file in workload.files):
             from ggplan.model.download import download_workload
 
@@ -79,6 +81,7 @@ class Job:
             read_rig=self.read_rig,
             make_plan=lambda files, rig: self.plan(files, rig, engine),
             patience=patience,
+            uses_gpus=not self.settings.cpu,
         )
 
 

@@ -14,7 +14,7 @@ from ggplan.units import GiB
 VERSION = 1
 _SAMPLES_KEPT = 5  # the largest is used, so one odd load is forgotten in the end
 _BUILDS_KEPT = 16
-_LARGEST_CONTEXT = 8 * GiB
+_LARGEST_CONTEXT = 3 * GiB  # more than this is another program's doing
 
 
 @dataclass

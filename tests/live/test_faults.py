@@ -45,6 +45,14 @@ def test_vram_taken_between_plan_and_load(machine, zoo):
     assert f"(process {os.getpid()})" in run.err
 
 
+def test_a_card_taken_so_fully_that_no_context_fits(machine, smollm2):
+    box = machine("3060")
+    before_each_load(box, hold(os.getpid(), 12000))
+    run = box.run(smollm2, "-c", 256)
+    assert run.ready()["devices"] == []
+    assert "ran out of memory on CUDA0" in run.err
+
+
 def test_what_the_user_pinned_is_kept_even_if_it_then_fails(machine, zoo):
     box = machine("3060")
     before_each_load(box, hold(os.getpid(), 9000))

@@ -3,6 +3,8 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
+import numpy as np
 import openai
 import psutil
 import pytest
@@ -109,6 +111,42 @@ def test_the_embedded_backend_allocates_what_llama_server_does(machine, zoo, car
         run.stop()
     assert measured["python"]["CUDA0", "weights"] > 100 * MiB
     assert measured["python"] == measured["llama-server"]
+
+
+def test_both_backends_rerank_alike(machine, smollm2):
+    scores = []
+    for backend in ("llama-server", "python"):
+        run = machine().run(smollm2, "--backend", backend, "--reranking", "-c", 256, "-ub", 64)
+        run.ready()
+        results = run.post("/v1/rerank", query="Cats", documents=["purr", "bark loudly"]).json()["results"]
+        scores.append({result["index"]: result["relevance_score"] for result in results})
+    assert len(scores[0]) == 2
+    assert scores[1] == pytest.approx(scores[0], rel=0.05)
+
+
+@both_backends
+def test_an_adapter_is_applied(machine, smollm2, tmp_path, backend):
+    writer = gguf.GGUFWriter(tmp_path / "noise.gguf", "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 8)
+    noise = np.random.default_rng(0).standard_normal
+    for part, shape in (("a", (8, 576)), ("b", (576, 8))):
+        writer.add_tensor(f"blk.0.attn_output.weight.lora_{part}", noise(shape, np.float32))
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    for scale, still_counts in ((0.000001, True), (50, False)):
+        run = machine().run(
+            smollm2, "--backend", backend, "-c", 256, "-ub", 32, "--lora-scaled", f"{writer.path}:{scale}"
+        )
+        run.ready()
+        reply = run.post("/v1/completions", prompt="1, 2, 3, 4,", temperature=0, max_tokens=6)
+        assert (" 5, 6" in reply.text) is still_counts
 
 
 @both_backends

@@ -84,7 +84,7 @@ def test_a_bad_request_is_refused_and_the_server_goes_on(served):
     assert client.post("/v1/completions", content=iter([b'{"prompt"', b': "a"}'])).json()["text"] == 0
 
 
-@pytest.mark.parametrize("flags", [["--reranking"], ["--spec-type", "ngram-simple"], ["--jinja"]])
+@pytest.mark.parametrize("flags", [["--spec-type", "ngram-simple"], ["--jinja"]])
 def test_what_it_cannot_do_is_refused_by_name(small_model, flags):
     installation = Installation("python", "", (sys.executable, "-m", "ggplan.backend.embedded"))
     engine = Engine(installation, "", capture(installation, ["--help"], {}, PATIENCE)[1])

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
 from importlib import metadata
 
 from ggplan.backend.address import address_of
@@ -13,7 +14,7 @@ from ggplan.flags import FLAGS, read_flags
 # The flags of the shared table that this backend obeys. ggplan refuses a plan that needs any other.
 _SHARED_FLAGS = (
     "-m --lora --lora-scaled --rpc -dev -sm -ngl -ts -ot -cmoe -ncmoe -ncffn -c -np -kvu -no-kvu -b -ub -fa -ctk -ctv "
-    "-nkvo --swa-full --no-op-offload --embeddings --pooling -lm --no-host --no-repack --host --port"
+    "-nkvo --swa-full --no-op-offload --embeddings --reranking --pooling -lm --no-host --no-repack --host --port"
 )
 _OWN_OPTIONS = ("-t --threads", "-tb --threads-batch", "-a --alias", "--api-key-file")
 _OWN_SWITCHES = ("--list-devices", "--no-alloc", "--version", "--help")
@@ -21,6 +22,8 @@ _OWN_SWITCHES = ("--list-devices", "--no-alloc", "--version", "--help")
 
 def main(args: list[str]) -> None:
     settings = read_flags(args)
+    if settings.reranking:
+        settings = replace(settings, embeddings=True, pooling="rank")
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for names in _OWN_OPTIONS:
         parser.add_argument(*names.split(), type=int if "threads" in names else str)

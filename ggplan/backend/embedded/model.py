@@ -14,7 +14,14 @@ from llama_cpp import Llama, LlamaGrammar
 from llama_cpp import llama_cpp as llama
 
 from ggplan.backend.embedded.library import Ggml, context_params
-from ggplan.backend.embedded.requests import Body, RequestError, batch_of, chat_messages, sampling_options
+from ggplan.backend.embedded.requests import (
+    Body,
+    RequestError,
+    batch_of,
+    chat_messages,
+    rerank_request,
+    sampling_options,
+)
 from ggplan.errors import MachineError
 from ggplan.settings import Settings
 
@@ -46,6 +53,7 @@ class ServedModel:
         self._llm._ctx.n_ctx = lambda: self._llm._n_ctx  # one sequence's share, not the total
         self._llm.input_ids = np.zeros(self._llm._n_ctx, np.intc)
         self._add_adapters(launch)
+        self._ranks = self._embeds and llama.llama_pooling_type(self._context) == llama.LLAMA_POOLING_TYPE_RANK
         self._generates = bool(llama.llama_get_memory(self._context))
         self._evaluations: list[_Evaluation] = []  # of this request: its prompt, then each new token
         self._eval, self._llm.eval = self._llm.eval, self._timed_eval
@@ -75,23 +83,42 @@ class ServedModel:
         if not self._embeds:
             raise RequestError("This server does not support embeddings. Start it with --embeddings.", 501)
         inputs = [self._tokens(entry) for entry in batch_of(body, "input", self._llm.n_vocab())]
-        if (longest := max(map(len, inputs))) > self._llm.n_batch:
-            raise RequestError(f"An input has {longest} tokens, and the ubatch holds {self._llm.n_batch}. Raise -ub.")
         data = []
         for index, tokens in enumerate(inputs):
             vector = self._embed(tokens)
+            vector = vector / (np.linalg.norm(vector) or 1)
             packed = body.get("encoding_format") == "base64"
             embedding = base64.b64encode(vector.astype("<f4").tobytes()).decode() if packed else vector.tolist()
             data.append({"object": "embedding", "index": index, "embedding": embedding})
         count = sum(map(len, inputs))
         yield {"object": "list", "data": data, "usage": {"prompt_tokens": count, "total_tokens": count}}
 
+    def rerank(self, body: Body) -> Iterator[Body]:
+        if not self._ranks:
+            raise RequestError("This server does not support reranking. Start it with --reranking.", 501)
+        query, documents, top = rerank_request(body)
+        inputs = [self._tokens(self._pair(query, document)) for document in documents]
+        scores = [float(self._embed(tokens)[0]) for tokens in inputs]
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[:top]
+        results, count = [{"index": index, "relevance_score": scores[index]} for index in best], sum(map(len, inputs))
+        yield {"object": "list", "results": results, "usage": {"prompt_tokens": count, "total_tokens": count}}
+
+    def _pair(self, query: str, document: str) -> list[int]:
+        """A query and a document as one input: in the model's template, or between its separators."""
+        if template := self._llm.metadata.get("tokenizer.chat_template.rerank"):
+            text = template.replace("{query}", query).replace("{document}", document)
+            return list(self._llm.tokenize(text.encode(), add_bos=False, special=True))
+        vocab = self._llm._model.vocab
+        start = [llama.llama_vocab_bos(vocab)] * llama.llama_vocab_get_add_bos(vocab)
+        separator, last = llama.llama_vocab_sep(vocab), llama.llama_vocab_eos(vocab)
+        end = [separator if last < 0 else last] * llama.llama_vocab_get_add_eos(vocab)
+        first, second = (self._llm.tokenize(text.encode(), add_bos=False) for text in (query, document))
+        return [*start, *first, *end, *[separator] * llama.llama_vocab_get_add_sep(vocab), *second, *end]
+
     def _tokens(self, prompt: str | list[int]) -> list[int]:
         tokens = self._llm.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else prompt
-        if not 0 < len(tokens) < self._llm._n_ctx:
-            raise RequestError(
-                f"The prompt has {len(tokens)} tokens, and the context takes 1 to {self._llm._n_ctx - 1}."
-            )
+        if not 0 < len(tokens) <= (limit := self._llm._n_ctx - self._generates):  # text needs room for an answer
+            raise RequestError(f"The prompt has {len(tokens)} tokens, and the context takes 1 to {limit}.")
         return list(tokens)
 
     def _prepare(self, reuse_prompt: bool) -> None:
@@ -139,7 +166,11 @@ class ServedModel:
         return timings
 
     def _embed(self, tokens: list[int]) -> Any:
-        """A unit vector. A model that does not pool gives the mean of its tokens."""
+        """The pooled embedding, or a reranker's scores. A model that does not pool gives the mean of its tokens."""
+        if len(tokens) > self._llm.n_batch:
+            raise RequestError(
+                f"An input has {len(tokens)} tokens, and the ubatch holds {self._llm.n_batch}. Raise -ub."
+            )
         self._llm.reset()
         if self._generates:
             llama.llama_memory_clear(llama.llama_get_memory(self._context), True)
@@ -147,9 +178,8 @@ class ServedModel:
         self._llm._batch.set_batch(tokens, n_past=0, logits_all=True)
         self._llm._ctx.decode(self._llm._batch)
         pooled = llama.llama_get_embeddings_seq(self._context, 0)
-        shape = (1 if pooled else len(tokens), llama.llama_model_n_embd_out(self._model))
-        vector = np.ctypeslib.as_array(pooled or llama.llama_get_embeddings(self._context), shape).mean(axis=0)
-        return vector / (np.linalg.norm(vector) or 1)
+        shape = (1 if pooled else len(tokens), 1 if self._ranks else llama.llama_model_n_embd_out(self._model))
+        return np.ctypeslib.as_array(pooled or llama.llama_get_embeddings(self._context), shape).mean(axis=0)
 
     def _add_adapters(self, launch: Settings) -> None:
         adapters = [llama.llama_adapter_lora_init(self._model, os.fsencode(lora.path)) for lora in launch.loras]

@@ -61,6 +61,13 @@ def chat_messages(body: Body) -> list[Body]:
     return [{**message, "content": _text(message.get("content") or "")} for message in messages]
 
 
+def rerank_request(body: Body) -> tuple[str, list[str], int]:
+    query, documents = body.get("query"), body.get("documents")
+    if not (isinstance(query, str) and isinstance(documents, list) and all(isinstance(d, str) for d in documents)):
+        raise RequestError("'query' must be a text, and 'documents' a list of texts.")
+    return query, documents, max(0, int(_number(body.get("top_n") or len(documents), "top_n")))
+
+
 def _text(content: object) -> str:
     parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):

@@ -20,7 +20,12 @@ from ggplan.backend.embedded.requests import Body, RequestError
 from ggplan.errors import MachineError
 from ggplan.units import MiB
 
-_METHODS = {"/completions": "completions", "/chat/completions": "chat", "/embeddings": "embeddings"}
+_METHODS = {
+    "/completions": "completions",
+    "/chat/completions": "chat",
+    "/embeddings": "embeddings",
+    "/rerank": "rerank",
+}
 _LARGEST_BODY = 64 * MiB
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error", 503: "unavailable_error"}
 
@@ -131,7 +136,7 @@ class _Handler(BaseHTTPRequestHandler):
         first = next(replies, RequestError("The model gave no answer.", 500))
         if isinstance(first, RequestError):
             raise first
-        if not job.body.get("stream") or job.method == "embeddings":
+        if not job.body.get("stream") or job.method in ("embeddings", "rerank"):
             self._send(first)
             return
         self._send_headers(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
