@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from ggplan.backend.liveness import process_tree
 from ggplan.backend.log import HOST, KINDS, BackendLog
 from ggplan.hardware.host import detect_host
 from ggplan.hardware.nvml import detect_gpus
 from ggplan.hardware.rig import Gpu
+from ggplan.memory.overhead import context_bytes
 from ggplan.memory.usage import DeviceUsage, HostUsage
 from ggplan.solver.plan import Comparison, Plan
 from ggplan.units import MiB, format_size
@@ -99,11 +101,12 @@ class Audit:
                 )
 
     def contexts(self) -> Iterator[tuple[Gpu, int]]:
-        """Each card, with what the backend takes on it beyond its buffers and its scratch pool."""
+        """Each card, with its `context_bytes` as measured: what the backend holds beyond its buffers and its pool."""
         for device in self._cards:
             if self.has_buffers and not device.companions and not self._spilled(device):
                 held = max(self._loaded[device.name], self._rehearsed[device.name] - _scratch(device))
-                yield device.gpu, held - self._buffers(device)
+                kernels = context_bytes(replace(device.gpu, context_bytes=0))  # every plan adds these by itself
+                yield device.gpu, held - self._buffers(device) - kernels
 
     def growth(self) -> dict[str, int]:
         """What each card's share will still grow by, as prompts get longer than the rehearsal's."""

@@ -5,13 +5,13 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from ggplan.backend.installed import PYTHON, Installation, require
 from ggplan.backend.process import Child
+from ggplan.backend.threads import in_parallel
 from ggplan.errors import MachineError
 from ggplan.units import MiB
 
@@ -92,8 +92,7 @@ class Engine:
 def open_engine(kind: str | None = None) -> Engine:
     installation = require(kind)
     hidden = {"CUDA_VISIBLE_DEVICES": ""}  # with no GPU to open, it answers sooner and takes no VRAM
-    with ThreadPoolExecutor() as pool:
-        version, usage = pool.map(lambda flag: _ask(installation, flag, hidden), ("--version", "--help"))
+    version, usage = in_parallel(lambda flag: _ask(installation, flag, hidden), ("--version", "--help"))
     match = re.search(r"^version: (.+)", version, re.MULTILINE)
     engine = Engine(installation, match[1].strip() if match else "unknown", usage)
     if not {"-ngl", "-dev", "--port"} <= engine.flags:

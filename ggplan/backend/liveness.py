@@ -1,8 +1,10 @@
 """Tells a backend that hangs from one that is slow."""
 
+import sys
 import time
 from collections.abc import Hashable
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
@@ -22,16 +24,23 @@ def process_tree(pid: int) -> list[psutil.Process]:
         return []
 
 
-class Liveness:
-    """A backend hangs when it owes an answer and neither advances, computes nor reads for `patience` seconds.
+class _Work(NamedTuple):
+    cpu_seconds: float = 0
+    read_bytes: int = 0
+    wakeups: int = 0  # of the main thread, which shows a backend that mostly waits for RPC servers
 
-    CUDA spins while it waits, so computing without advancing also counts, after many times as long.
+
+class Liveness:
+    """A backend hangs when it owes an answer and neither advances nor works for `patience` seconds.
+
+    CUDA spins while it waits, so working without advancing also counts, after many times as long.
     """
 
     def __init__(self, pid: int, patience: float) -> None:
+        self.serving = False  # then a long answer can take hours, and log nothing
         self._pid, self._patience = pid, patience
         self._progress: Hashable = None
-        self._work = (0.0, 0)
+        self._work = _Work()
         self._sampled = self._advanced = self._worked = time.monotonic()
 
     def reset(self) -> None:
@@ -43,19 +52,23 @@ class Liveness:
         if progress != self._progress:
             self._progress = progress
             self.reset()
-        if now - self._sampled >= _SAMPLE_SECONDS:
-            cpu_seconds, read_bytes = self._measure()
-            if cpu_seconds - self._work[0] > _BUSY_CORES * (now - self._sampled) or read_bytes - self._work[1] > MiB:
+        if (elapsed := now - self._sampled) >= _SAMPLE_SECONDS:
+            work, before = self._measure(), self._work
+            self._sampled, self._work = now, work
+            if work.read_bytes - before.read_bytes > MiB:
+                self.reset()
+            elif work.cpu_seconds - before.cpu_seconds > _BUSY_CORES * elapsed or work.wakeups != before.wakeups:
                 self._worked = now
-            self._sampled, self._work = now, (cpu_seconds, read_bytes)
         idle = self._sampled - self._worked  # only a fresh sample can show idleness
-        return idle > self._patience or now - self._advanced > self._patience * _SPIN_FACTOR
+        return idle > self._patience or (not self.serving and now - self._advanced > self._patience * _SPIN_FACTOR)
 
-    def _measure(self) -> tuple[float, int]:
-        cpu_seconds, read_bytes = 0.0, 0
+    def _measure(self) -> _Work:
+        cpu_seconds, read_bytes, wakeups = 0.0, 0, 0
         for process in process_tree(self._pid):
             with suppress(psutil.Error, AttributeError, NotImplementedError):  # not every system counts reads
                 cpu_seconds += sum(process.cpu_times()[:2])
+                if self.serving and sys.platform == "linux":  # elsewhere the count includes the HTTP threads
+                    wakeups += process.num_ctx_switches().voluntary
                 counters = process.io_counters()
                 read_bytes += counters.read_bytes + getattr(counters, "read_chars", 0)
-        return cpu_seconds, read_bytes
+        return _Work(cpu_seconds, read_bytes, wakeups)

@@ -11,6 +11,7 @@ KINDS = ("weights", "cache", "compute")
 
 _BUFFER = re.compile(r"^[^=]*?: +(\S+) +([\w ]+?) buffer size = +([\d.]+) MiB")
 _BREAKDOWN_ROW = re.compile(r"\| +- (\S+) .*\( *\d+ = +(\d+) \+ +(\d+) \+ +(\d+)\)")
+_HOST_ROW = re.compile(r"\| +- [^|]+\| +\d+ = +(\d+) \+ +(\d+) \+ +(\d+)")
 _FREE_AT_START = re.compile(r"using device (\S+) .* - (\d+) MiB free")
 _FAILED_MALLOC = re.compile(r"allocating ([\d.]+) MiB on device (\d+): cudaMalloc failed")
 _FAILED_BUFFER = re.compile(r"(?:failed|unable) to allocate (\S+) buffer(?: of size (\d+))?")
@@ -57,6 +58,8 @@ class BackendLog:
     def feed(self, line: str) -> None:
         text = _PREFIX.sub("", line).strip()
         self.last_line = text or self.last_line
+        if HOST in self.breakdown and "memory_breakdown" not in text:
+            self.breakdown_done = True
         if _ERROR.search(line) and text:
             self.errors.append(text)
         if match := _TASK.search(text):
@@ -69,7 +72,7 @@ class BackendLog:
             self._add_buffer(match[1], match[2], round(float(match[3]) * MiB))
         elif match := _FREE_AT_START.search(text):
             self.free_at_start.setdefault(match[1], int(match[2]) * MiB)
-        elif "memory_breakdown" in text:
+        elif "memory_breakdown" in text and not self.breakdown_done:
             self._add_breakdown_row(text)
         else:
             self._note_out_of_memory(text)
@@ -81,10 +84,11 @@ class BackendLog:
             self._sizes[name, "weights" if label in ("model", "LoRA") else "cache"] += size
 
     def _add_breakdown_row(self, text: str) -> None:
-        if (match := _BREAKDOWN_ROW.search(text)) and not self.breakdown_done:
+        if match := _BREAKDOWN_ROW.search(text):
             self.breakdown[match[1]] = tuple(int(size) * MiB for size in match.groups()[1:])
-        elif "- Host" in text:  # the row after the last GPU's
-            self.breakdown_done = True
+        elif match := _HOST_ROW.search(text):  # the host's own row, and one more for repacked weights
+            sizes = zip(self.breakdown.get(HOST, (0, 0, 0)), match.groups(), strict=True)
+            self.breakdown[HOST] = tuple(so_far + int(size) * MiB for so_far, size in sizes)
 
     def _note_out_of_memory(self, text: str) -> None:
         known = self.failed_allocation

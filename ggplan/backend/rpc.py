@@ -4,14 +4,15 @@ import re
 import socket
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import compress
 
 import psutil
 
 from ggplan.backend.address import is_loopback
 from ggplan.backend.dialect import built_without_rpc
 from ggplan.backend.engine import Device, Engine, capture, last_words, parse_devices
+from ggplan.backend.threads import in_parallel
 from ggplan.errors import MachineError, UsageError
 from ggplan.hardware.described import card_with_memory, gpu_of
 from ggplan.hardware.rig import DEFAULT_HOST_BANDWIDTH, GB_PER_S, Gpu, Remote, Rig
@@ -30,8 +31,7 @@ def with_remote_devices(rig: Rig, endpoints: Sequence[str], engine: Engine) -> R
         raise built_without_rpc(engine)
     described = {gpu.remote[:2]: gpu for gpu in rig.gpus if gpu.remote}
     gpus, notes = [gpu for gpu in rig.gpus if not (gpu.remote and gpu.remote.endpoint in endpoints)], list(rig.notes)
-    with ThreadPoolExecutor() as pool:
-        servers = list(pool.map(lambda endpoint: _ask_server(endpoint, engine), dict.fromkeys(endpoints)))
+    servers = in_parallel(lambda endpoint: _ask_server(endpoint, engine), dict.fromkeys(endpoints))
     for link, devices in servers:
         for index, device in enumerate(devices):
             gpu = described.get((link.endpoint, index))
@@ -61,8 +61,7 @@ def dead_servers(endpoints: Sequence[str]) -> list[str]:
             return True
         return False
 
-    with ThreadPoolExecutor() as pool:
-        return [endpoint for endpoint, dead in zip(endpoints, pool.map(is_dead, endpoints), strict=True) if dead]
+    return list(compress(endpoints, in_parallel(is_dead, endpoints)))
 
 
 def _connect(endpoint: str) -> socket.socket:

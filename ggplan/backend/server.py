@@ -1,12 +1,9 @@
 """One backend process, from its start to its end."""
 
 import re
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import psutil
 
@@ -15,12 +12,14 @@ from ggplan.backend.launch import Launch
 from ggplan.backend.liveness import Liveness, process_tree
 from ggplan.backend.log import BackendLog
 from ggplan.backend.process import Child
+from ggplan.backend.threads import in_background
 from ggplan.solver.plan import Plan
 
 if TYPE_CHECKING:
     from httpx import Response
 
 _LOADING_POLL_SECONDS, _SERVING_POLL_SECONDS = 0.05, 0.5
+_SERVING = "while serving"
 _KEY_HINT = re.compile(r"(api_keys?\W+)\*{4}\S*")  # llama-server logs the end of the key
 
 
@@ -59,7 +58,7 @@ class Server:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is BackendFailure or self.stage == "during the load":
+        if kind is BackendFailure or self.stage != _SERVING:  # there is no request to let finish
             self._child.kill()
         else:
             self._child.stop()
@@ -76,7 +75,7 @@ class Server:
         follower = None
         while (status := self._client.health()) != 200:
             if status and not follower:
-                follower = _in_background(lambda: self._client.follow_progress(self._set_fraction))
+                follower = in_background(lambda: self._client.follow_progress(self._set_fraction))
             dots = self._child.unfinished_line  # older builds, and the embedded one, print one for each percent
             self._set_fraction(len(dots) / 100 if not dots.strip(b".") else 0)
             self._reporter.progress("Loading", min(self._loaded_fraction, 0.99))
@@ -88,11 +87,11 @@ class Server:
         self.stage = "in the rehearsal"
 
     def evaluate(self, prompt_tokens: int, new_tokens: int) -> "Response":
-        reply = _in_background(lambda: self._client.evaluate(self.plan, prompt_tokens, new_tokens))
+        reply = in_background(lambda: self._client.evaluate(self.plan, prompt_tokens, new_tokens))
         while not reply.done():
             self._check(owes_answer=True)
             time.sleep(_LOADING_POLL_SECONDS)
-        response: Response | None = reply.result()
+        response = reply.result()
         if response is None or (response.is_error and "Compute error" in response.text):
             time.sleep(0.5)  # a dying backend is still writing its reason
             raise BackendFailure(None if self.exit_code is not None else "failed a request")
@@ -100,14 +99,15 @@ class Server:
 
     def watch(self) -> None:
         """Returns only by raising BackendFailure."""
-        self.stage = "while serving"
+        self.stage, links = _SERVING, self._rpc_links()
+        self._liveness.serving = True
         while True:
             time.sleep(_SERVING_POLL_SECONDS)
             # With every thread busy, a healthy server is silent too, so silence only starts the clock.
             self._check(owes_answer=bool(self.log.busy_slots) or self._client.health() is None)
             if self.log.failed_allocation:  # llama-server survives a failed graph allocation, and fails each request
                 raise BackendFailure("failed a request")
-            if self.plan.launch.rpc and self._lost_rpc_connection():
+            if links and not links <= self._rpc_links():  # llama.cpp itself would notice only on the next request
                 raise BackendFailure("lost an RPC server")
 
     def _check(self, owes_answer: bool) -> None:
@@ -118,15 +118,15 @@ class Server:
         elif self._liveness.hangs((self._lines, self._loaded_fraction)):
             raise BackendFailure(f"hung: it made no progress for {self._patience:.0f} s or more (--hang-timeout)")
 
-    def _lost_rpc_connection(self) -> bool:
-        """llama.cpp itself would notice only on the next request."""
+    def _rpc_links(self) -> set[object]:
+        """The backend's open connections to its RPC servers."""
         ports = {int(endpoint.rpartition(":")[2]) for endpoint in self.plan.launch.rpc}
-        with suppress(psutil.Error):
-            links = [link for process in process_tree(self.pid) for link in process.net_connections("tcp")]
-            connected = {link.raddr[1] for link in links if link.raddr and link.status == psutil.CONN_ESTABLISHED}
-            closed = {link.raddr[1] for link in links if link.raddr and link.status == psutil.CONN_CLOSE_WAIT}
-            return bool(ports & closed) or (bool(links) and not ports <= connected and bool(ports & connected))
-        return False
+        links: set[object] = set()
+        for process in process_tree(self.pid) if ports else ():
+            with suppress(psutil.Error):
+                connected = (link for link in process.net_connections("tcp") if link.status == psutil.CONN_ESTABLISHED)
+                links |= {link.raddr for link in connected if link.raddr and link.raddr[1] in ports}
+        return links
 
     def _set_fraction(self, fraction: float) -> None:
         self._loaded_fraction = max(self._loaded_fraction, fraction)
@@ -140,17 +140,3 @@ class Server:
         for key in self.address.keys:
             line = line.replace(key, "****")
         self._reporter.backend_line(line)
-
-
-def _in_background(job: Callable[[], Any]) -> Future[Any]:
-    """An executor would join its threads at exit, and a request to a hung backend never returns."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

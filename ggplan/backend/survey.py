@@ -1,10 +1,10 @@
 """What each backend on this machine can do, for `doctor`."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ggplan.backend.engine import Device, Engine, open_engine
 from ggplan.backend.installed import KINDS, Installation, locate
+from ggplan.backend.threads import in_parallel
 from ggplan.errors import MachineError
 
 
@@ -30,8 +30,7 @@ class BackendReport(NamedTuple):
 
 
 def survey_backends() -> list[BackendReport]:
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(_survey, KINDS))
+    return in_parallel(_survey, KINDS)
 
 
 def _survey(kind: str) -> BackendReport:

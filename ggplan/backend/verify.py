@@ -10,7 +10,7 @@ from ggplan.backend.diagnosis import diagnose, require_complete
 from ggplan.backend.engine import Engine
 from ggplan.backend.launch import launch_of
 from ggplan.backend.liveness import Liveness
-from ggplan.backend.log import KINDS, BackendLog
+from ggplan.backend.log import HOST, KINDS, BackendLog
 from ggplan.backend.process import Child
 from ggplan.backend.shortfall import Corrections, identity
 from ggplan.errors import GgplanError, MachineError, UsageError
@@ -70,7 +70,7 @@ def verified_plan(rig: Rig, solve: Callable[[Rig], Plan], engine: Engine) -> Pla
 
 
 def dry_run(plan: Plan, engine: Engine) -> Breakdown:
-    """KINDS for each device, for the main model and its context.
+    """KINDS for each device and the host, for the main model and its context.
 
     llama-server's --fit starts with a dry run of the very context that it would serve, and logs it; the process is
     killed there. llama-fit-params would reserve logits for a whole ubatch, and knows neither slots nor embeddings.
@@ -134,6 +134,8 @@ def _with_measurements(plan: Plan, rig: Rig, breakdown: Breakdown) -> Plan:
         if device.headroom_bytes < 0 and not refusals:
             refusals.append(f"By llama.cpp's dry run, {device.name} is short by {format_size(-device.headroom_bytes)}.")
         devices.append(device)
+    for kind, floor in zip(KINDS, breakdown[HOST], strict=True):  # shown only: a real load maps what this one copies
+        comparisons.append(Comparison(HOST, kind, getattr(plan.host, f"{kind}_bytes"), floor))
     if any(device.companions for device in devices):
         warnings.append("The dry run measures the main model only. Its companions' shares are still predictions.")
     return replace(

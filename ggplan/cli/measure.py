@@ -111,7 +111,7 @@ def _markdown(report: dict[str, Any]) -> list[str]:
     facts += [f"{gpu['name']}: {gpu['model']}, {format_size(gpu['free_bytes'])} free" for gpu in report["devices"]]
     facts.append(f"Host: {format_size(host['free_bytes'])} free, {host['bandwidth'] / 1e9:.0f} GB/s")
     memory = (
-        (device, kind, *(f"{size / MiB:,.1f}" for size in (predicted, measured, measured - predicted)))
+        (device, kind, *(f"{size / MiB:z,.1f}" for size in (predicted, measured, measured - predicted)))
         for device, kind, predicted, measured in (row.values() for row in report["memory"])
     )
     speed = (

@@ -188,8 +188,11 @@ def test_doctor_measures_a_model_and_later_plans_use_its_overhead(machine, zoo, 
     report = box.ggplan("doctor", "--measure", model, "--backend", backend, "-c", 2048, "--json").json
     assert all(row["measured"] > 0 for row in report["speed"])
     assert str(model.parent) not in str(report)
+    (total,) = (row["measured_bytes"] for row in report["memory"] if row["kind"] == "total")
     (gpu,) = box.ggplan("doctor", "--backend", backend, "--json").json["gpus"]
-    assert 297 * MiB <= gpu["context_bytes"] <= 330 * MiB  # the simulator charges 265, and 32 for kernels
+    assert gpu["context_bytes"] == pytest.approx(265 * MiB, abs=32 * MiB)  # what the simulator charges
+    (device,) = box.ggplan("plan", model, "--backend", backend, "-c", 2048, "--json").json["devices"]
+    assert 0 <= device["free_bytes"] - device["headroom_bytes"] - device["margin_bytes"] - total < 64 * MiB
 
 
 def test_doctor_names_who_holds_the_memory_and_what_the_backends_can_do(machine):

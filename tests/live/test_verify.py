@@ -13,8 +13,8 @@ def test_the_dry_run_gives_the_sizes_of_the_real_load(machine, zoo, backend):
 
     real = box.probe("--load-only", *plan["llama_server"]["args"], env=plan["llama_server"]["env"])["buffers"]
     labels = {"weights": "model", "cache": "KV", "compute": "compute"}
-    assert len(plan["comparisons"]) == 6
-    for row in plan["comparisons"]:
+    assert len(plan["comparisons"]) == 9
+    for row in plan["comparisons"][:6]:
         assert row["measured_bytes"] / MiB == pytest.approx(real[row["device"]][labels[row["kind"]]], abs=1)
 
 

@@ -4,8 +4,9 @@ import socket
 
 import pytest
 
+import ggplan
 from ggplan.backend import supervisor
-from ggplan.hardware.learned import Learned, load_learned
+from ggplan.hardware.learned import Learned
 from ggplan.hardware.rig import Tenant
 from ggplan.units import GiB, MiB
 from tests.gguf_files import transformer, write_gguf
@@ -59,9 +60,7 @@ def test_a_load_is_rehearsed_compared_and_remembered(run_until_ready, backend, c
     assert "Ready" in result.out
     assert len(backend.rehearsal["body"]["prompt"]) >= 512
     assert backend.launches[0]["env"]["CUDA_VISIBLE_DEVICES"] == "GPU-0"
-    (build,) = load_learned().builds.values()
-    assert build.context_bytes["NVIDIA GeForce RTX 3090"] == [pytest.approx(777 * MiB, abs=MiB)]
-    assert cli("plan", small_model, *CONTEXT, "--json").json["devices"][0]["overhead_bytes"] >= 776 * MiB
+    assert ggplan.plan(small_model).devices[0].context_bytes == pytest.approx(777 * MiB, abs=MiB)
     assert (
         cli("plan", small_model, *CONTEXT, "--json", "--gpu", "3090").json["devices"][0]["overhead_bytes"] < 776 * MiB
     )

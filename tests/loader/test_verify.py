@@ -13,7 +13,10 @@ def dry_run(device, extra_compute=0):
         f"  - CUDA0 (RTX 3090) | 24126 = 9 + {sizes} + 0",
         "  - Host | 1 = 1 + 0 + 0",
     )
-    return {"log": [f"common_memory_breakdown_print: | {row} |" for row in rows], "sleep": 600}
+    return {
+        "log": [f"common_memory_breakdown_print: | {row} |" for row in rows] + ["projected memory use"],
+        "sleep": 600,
+    }
 
 
 @pytest.fixture
@@ -26,7 +29,7 @@ def test_agreement_changes_only_the_confidence(plan, backend):
     before = plan().json
     backend.script(dry_run(before["devices"][0]))
     after = plan("--verify").json
-    assert (after["confidence"], len(after["comparisons"]), len(backend.launches)) == ("measured", 3, 1)
+    assert (after["confidence"], len(after["comparisons"]), len(backend.launches)) == ("measured", 6, 1)
     assert after["devices"] == before["devices"]
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_float, c_size_t, c_void_p
 from typing import Any
 
@@ -167,9 +167,14 @@ def dry_run_lines(ggml: Ggml, launch: Settings) -> Iterator[str]:
     sizes, pending = {}, [breakdown.root]
     while pending:
         if node := pending.pop():
-            sizes[node.contents.buffer_type] = [size // MiB for size in node.contents.sizes]
+            sizes[node.contents.buffer_type] = list(node.contents.sizes)
             pending += [node.contents.left, node.contents.right]
+
+    def cells(row: Iterable[int]) -> str:
+        mib = [size // MiB for size in row]
+        return f"{sum(mib)} = {' + '.join(map(str, mib))}"
+
     for name in launch.devices or ():
-        row = sizes.get(ggml.buffer_type(ggml.device(name)), [0, 0, 0])
-        yield f"memory_breakdown: | - {name} | ({sum(row)} = {' + '.join(map(str, row))})"
-    yield "memory_breakdown: | - Host"
+        yield f"memory_breakdown: | - {name} | ({cells(sizes.pop(ggml.buffer_type(ggml.device(name)), [0, 0, 0]))})"
+    yield f"memory_breakdown: | - Host | {cells(map(sum, zip([0, 0, 0], *sizes.values(), strict=True)))}"
+    yield "dry run done"

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+from tests.hub_server import REPO
+from tests.processes import free_port
+
+pytest_plugins = ["tests.hub_fixtures"]
+
+
+def test_a_remote_model_is_downloaded_and_served_from_disk(cli, run_until_ready, backend, hub):
+    result = cli("run", "-hf", f"{REPO}:Q8_0", "--port", free_port())
+    assert result.code == 0, result.err
+    assert "Downloading tiny-Q8_0.gguf: 100%" in result.err
+    args = backend.launches[0]["args"]
+    assert Path(args[args.index("-m") + 1]).stat().st_size == hub.repos[REPO]["tiny-Q8_0.gguf"].size
+
+
+def test_a_remote_model_that_does_not_fit_is_not_downloaded(cli, backend, cards, hub):
+    cards.install("3090:100MiB")
+    result = cli("run", "-hf", f"{REPO}:Q8_0", "--port", free_port(), "-ngl", "all")
+    assert (result.code, backend.launches) == (1, [])
+    assert "Downloading" not in result.err
