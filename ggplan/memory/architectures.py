@@ -86,7 +86,7 @@ _GROUPS = {
 _RULES = {name: rule for names, rule in _GROUPS.items() for name in names.split()}
 _GRAPH_DETAILS: dict[str, dict[str, Any]] = {
     "bert jina-bert-v2 bloom gpt2 jais jamba mpt nemotron_h nemotron_h_moe refact starcoder": {"rope": False},
-    "dream llada falcon-h1 hrm_text k2-horizon limite llama4 phi2 ricursive": {"spare_residuals": 2},
+    "dream llada falcon-h1 hrm_text k2-horizon limite llama4 phi2 plamo ricursive": {"spare_residuals": 2},
     "deepseek4 deepseek41 minimax-m3": {"spare_scores": 3},
     "inkling2 inkling2_loop": {"spare_scores": 10},
 }
@@ -111,5 +111,6 @@ VERIFIED = frozenset(_VERIFIED_NAMES.split())
 
 def rule_for(model: Model) -> Rule:
     # An unknown model with a state is given both kinds of cache on every layer, which is the most it can need.
-    default = Rule(recurrent="beside_kv") if model.has("ssm.state_size") else Rule()
+    unknown_state = model.architecture not in VERIFIED and model.has("ssm.state_size")
+    default = Rule(recurrent="beside_kv") if unknown_state else Rule()
     return _RULES.get(model.architecture, default)

@@ -68,6 +68,7 @@ class BufferSizer:
         self.caches = Caches(self.layout, config)
         self.cache_sizes = [self.caches.size(layer) for layer in self.layout.slots]
         self._replays: dict[object, Compute] = {}
+        self._computes: dict[object, tuple[int, int]] = {}
 
     def on_device(self, view: View, kernels: Kernels) -> Buffers:
         return self._buffers(view, HERE, kernels)
@@ -100,11 +101,14 @@ class BufferSizer:
             graphs.append(_FOREIGN)
 
         kept = _representatives(graphs)
-        key = (tuple(graphs[at] for at in kept), view[1:], place, kernels)
-        if key not in self._replays:
-            builder = Builder(layout, config, self.caches, kernels, view)
-            self._replays[key] = self._with_allowance(replay(builder, [steps[at] for at in kept], place))
-        return Buffers(weights + self._shared_weights(view, place), cache, *self._replays[key])
+        key = (tuple([graphs[at] for at in kept]), view[1:], place, kernels.graph_class)
+        if (key, kernels) not in self._computes:
+            if key not in self._replays:
+                builder = Builder(layout, config, self.caches, kernels, view)
+                self._replays[key] = replay(builder, [steps[at] for at in kept], place)
+            size, requests = self._replays[key]
+            self._computes[key, kernels] = self._with_allowance(size, kernels.pool_bytes(requests))
+        return Buffers(weights + self._shared_weights(view, place), cache, *self._computes[key, kernels])
 
     def _shared_weights(self, view: View, place: int) -> int:
         """RoPE factors go to every device with a block; a tied head is not copied beside its original."""
@@ -118,19 +122,19 @@ class BufferSizer:
                 size -= tensor_bytes(head)
         return size
 
-    def _with_allowance(self, compute: Compute) -> Compute:
+    def _with_allowance(self, size: int, pool: int) -> tuple[int, int]:
         """Room for what an architecture's graph has beyond the one that was replayed."""
         layout, config, rule = self.layout, self.config, self.layout.rule
-        if not compute.buffer_bytes:
-            return compute
+        if not size:
+            return size, pool
         per_token = rule.spare_residuals * layout.width + rule.spare_scores * config.cells
-        size = compute.buffer_bytes + FLOAT * config.tokens * per_token
+        size += FLOAT * config.tokens * per_token
         if layout.verified:
-            return Compute(size, compute.scratch_bytes)
+            return size, pool
         streams = max(1, layout.model.number("hyper_connection.count"))
         pairs = max(layer.heads for layer in layout.blocks) * config.tokens if rule.recurrent != "none" else 0
         size += FLOAT * config.tokens * (4 * streams * layout.width + 2 * pairs)
-        return Compute(size * 5 // 4 + _UNVERIFIED_BYTES, compute.scratch_bytes * 5 // 4 + _UNVERIFIED_BYTES)
+        return size * 5 // 4 + _UNVERIFIED_BYTES, pool * 5 // 4 + _UNVERIFIED_BYTES
 
 
 def _representatives(graphs: Sequence[int]) -> list[int]:

@@ -2,16 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from ggplan.errors import UsageError
 from ggplan.hardware.rig import Gpu, Rig, device_names
-from ggplan.memory import host, overhead
+from ggplan.memory import overhead
 from ggplan.memory.buffers import Buffers, BufferSizer, Weights
 from ggplan.memory.companions import Draft, Mtp
 from ggplan.memory.config import Config
 from ggplan.memory.configure import uses_mtp
 from ggplan.memory.graph.kernels import Kernels
+from ggplan.memory.host import (
+    CUDA_RUNTIME_BYTES,
+    PROCESS_BYTES,
+    PromptCache,
+    load_mode,
+    mapped_bytes,
+    size_prompt_cache,
+)
 from ggplan.memory.layers import INPUT, lay_out
 from ggplan.memory.placement import CPU, Moves, Placement, is_lazy, site_of, sites_for
 from ggplan.memory.projector import projector_buffers
@@ -19,6 +28,7 @@ from ggplan.memory.site import ELSEWHERE, HERE, HOST, View
 from ggplan.memory.usage import DeviceUsage, HostUsage
 from ggplan.model.model import Model, Workload
 from ggplan.settings import Settings
+from ggplan.units import MiB
 
 
 class Loaded(NamedTuple):
@@ -47,7 +57,7 @@ class Role(NamedTuple):
 class Estimate(NamedTuple):
     devices: tuple[DeviceUsage, ...]
     host: HostUsage
-    prompt_cache: host.PromptCache
+    prompt_cache: PromptCache
 
 
 def margins(rig: Rig, settings: Settings) -> list[overhead.Margin]:
@@ -76,6 +86,33 @@ class Estimator:
         for slot in self._mtp.slots if self._mtp else ():
             self.sizer.cache_sizes[slot] = self._mtp.cache_bytes if self._mtp else 0
 
+    @cached_property
+    def maps_weights(self) -> bool:
+        """Whether host weights stay pages of the file, as long as a GPU is in use."""
+        mode = load_mode(self.settings, any(gpu.integrated for gpu in self.rig.gpus))
+        return mode == "mmap" and not (self.settings.no_host and self.settings.repack)
+
+    @cached_property
+    def host_room(self) -> int:
+        """About how much RAM is left for layers, after the process and its masks."""
+        config = self.config
+        masks = config.cells * config.tokens * (2 if config.flash_attn else 4)
+        inputs = masks + 20 * config.tokens * self.layout.width
+        return self.rig.host.free_bytes - PROCESS_BYTES - CUDA_RUNTIME_BYTES - inputs
+
+    @cached_property
+    def certain_host_room(self) -> int:
+        """RAM for layers that is there whatever the placement, found without replaying the host's graph."""
+        config, loaded = self.config, self.loaded
+        if loaded.draft or loaded.projector or not (config.op_offload and config.flash_attn and self.layout.verified):
+            return 0
+        buffers = (
+            8 * (self.rig.host.free_bytes - self.host_room) + 4 * config.max_outputs * self.layout.model.vocab_size
+        )
+        pinned = max(0, self.settings.cache_ram or 0) * MiB
+        pinned += (self.settings.ctx_checkpoints or 0) * config.sequences * self.sizer.caches.checkpoint_bytes()
+        return self.rig.host.free_bytes - buffers - pinned - sum(loaded.main.sizes[INPUT].values())
+
     def estimate(self, placement: Placement) -> Estimate:
         slots = len(self.layout.slots)
         homes, ranges = placement.homes(slots), placement.slot_ranges(slots)
@@ -86,11 +123,24 @@ class Estimator:
         for at, (index, name) in enumerate(zip(placement.gpus, device_names(gpus), strict=True)):
             role = Role(at == 0, index == stager, index == drafter, not ranges[CPU], placement.pipeline)
             devices.append(replace(self.device(index, homes, placement.moves, role), name=name, slots=ranges[index]))
-        usage = self._host(placement, homes, stager is not None, drafter != CPU)
-        usage = replace(usage, shared_bytes=sum(d.used_bytes + d.margin_bytes for d in devices if d.gpu.integrated))
+        shared = sum(device.used_bytes + device.margin_bytes for device in devices if device.gpu.integrated)
+        return Estimate(tuple(devices), *self.host(placement, shared))
+
+    def host(self, placement: Placement, shared_bytes: int = 0) -> tuple[HostUsage, PromptCache]:
+        usage = replace(self._host_buffers(placement), shared_bytes=shared_bytes)
         checkpoint = self.sizer.caches.checkpoint_bytes() * self.config.sequences
-        prompts = host.size_prompt_cache(self.settings, usage.headroom_bytes, checkpoint)
-        return Estimate(tuple(devices), replace(usage, prompt_cache_bytes=prompts.bytes), prompts)
+        prompts = size_prompt_cache(self.settings, usage.headroom_bytes, checkpoint)
+        return replace(usage, prompt_cache_bytes=prompts.bytes), prompts
+
+    @property
+    def draft_gpu_layers(self) -> int:
+        return self._draft.gpu_layers if self._draft else 0
+
+    @property
+    def drafts_by_sidecar(self) -> bool:
+        """Whether the draft is a head that reads the main model's state, whose kind llama.cpp infers from its file."""
+        draft = self.loaded.draft
+        return draft is not None and (not draft.layout.verified or not draft.layout.blocks[0].tensors)
 
     def draft_device(self, placement: Placement) -> int:
         return placement.homes(len(self.layout.slots))[-1] if self.draft_on is None else self.draft_on
@@ -132,8 +182,10 @@ class Estimator:
     def _projector(self, projector: Model, kernels: Kernels) -> Buffers:
         return projector_buffers(projector, kernels, self.config.flash_attn, self.settings.image_max_tokens)
 
-    def _host(self, placement: Placement, homes: Sequence[int], has_local_gpu: bool, draft_on_gpu: bool) -> HostUsage:
+    def _host_buffers(self, placement: Placement) -> HostUsage:
         layout, config, settings = self.layout, self.config, self.settings
+        homes, draft_on_gpu = placement.homes(len(layout.slots)), self.draft_device(placement) != CPU
+        has_local_gpu = any(not self.rig.gpus[index].remote for index in placement.gpus)
         layers = sites_for(layout, homes, placement.moves, CPU, True)
         offload_to = ELSEWHERE if has_local_gpu and config.op_offload else HOST
         total = self.sizer.on_host(View(layers, offload_to, homes[0] != CPU, placement.pipeline))
@@ -150,15 +202,15 @@ class Estimator:
             for name, tensor in layer.tensors.items()
             if dict(site.moves).get(name, site.home) == HOST and not is_lazy(name, tensor.nbytes)
         ]
-        mode = host.load_mode(settings, any(self.rig.gpus[index].integrated for index in placement.gpus))
+        mode = load_mode(settings, any(self.rig.gpus[index].integrated for index in placement.gpus))
         weights = total.weights - lazy
         outputs = min(config.batch, config.max_outputs) * (layout.model.vocab_size + layout.width * config.embeddings)
         return HostUsage(
             free_bytes=self.rig.host.free_bytes,
             slots=range(homes.count(CPU)),
             weights_bytes=weights,
-            mapped_bytes=min(weights, host.mapped_bytes(held, settings, mode, has_local_gpu)),
+            mapped_bytes=min(weights, mapped_bytes(held, settings, mode, has_local_gpu)),
             cache_bytes=total.cache,
             compute_bytes=total.compute,
-            overhead_bytes=host.PROCESS_BYTES + host.CUDA_RUNTIME_BYTES * has_local_gpu + 4 * outputs,
+            overhead_bytes=PROCESS_BYTES + CUDA_RUNTIME_BYTES * has_local_gpu + 4 * outputs,
         )

@@ -62,3 +62,12 @@ class HostUsage:
     def paged_bytes(self) -> int:
         """Mapped weights that RAM cannot hold, and that would be read from disk again and again."""
         return min(self.mapped_bytes, max(0, -self.headroom_bytes))
+
+    @property
+    def paged_share(self) -> float:
+        return self.paged_bytes / max(1, self.weights_bytes)
+
+    @property
+    def unpageable_shortfall(self) -> int:
+        """What RAM lacks even with every mapped weight paged out."""
+        return max(0, -self.headroom_bytes - self.mapped_bytes)

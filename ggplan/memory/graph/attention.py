@@ -1,7 +1,7 @@
 """The graph of a layer's attention."""
 
 from ggplan.memory.graph.builder import FLOAT, Builder
-from ggplan.memory.graph.kernels import has_flash_attention
+from ggplan.memory.graph.kernels import Kernels, has_flash_attention
 from ggplan.memory.graph.node import Node
 from ggplan.memory.layers import Cache
 from ggplan.memory.site import HOST
@@ -143,7 +143,7 @@ def _attend(g: Builder, query: Node, new: list[Node], expansion: str | None = No
             out.tied_to = None if g.cache_home == HOST else g.cache_home
             if config.lists_cells and layer.cache is not Cache.NONE:
                 out.sources += (g.input((layer.cache, "rows"), FLOAT * cells * config.sequences),)
-            out.scratch = g.kernels.flash_attention_scratch(layer.value_length, queries)
+            out.scratch = (Kernels.flash_attention_scratch, layer.value_length, queries)
         else:
             out = g.op(out_bytes, query.view(), *cache, mask, on=HOST)
         if expansion:
@@ -157,12 +157,12 @@ def _attend(g: Builder, query: Node, new: list[Node], expansion: str | None = No
     if g.layout.mla or layer.cache is Cache.NONE:
         value = g.op(kinds[-1].row_bytes(layer.value_length * kv_heads * cells), value)
     scores = g.op(FLOAT * cells * queries, cache[0], query.view())
-    scores.scratch = g.kernels.scores_scratch(kinds[0], layer.key_length, cells, queries, kv_heads)
+    scores.scratch = (Kernels.scores_scratch, kinds[0], layer.key_length, cells, queries, kv_heads)
     scores = g.map(scores, mask)
     if "attn_sinks.weight" in layer.tensors:
         g.apply(scores, "attn_sinks.weight")
     out = g.op(out_bytes, value, scores)
-    out.scratch = g.kernels.matmul_scratch(kinds[-1], cells, layer.value_length, queries, kv_heads)
+    out.scratch = (Kernels.matmul_scratch, kinds[-1], cells, layer.value_length, queries, kv_heads)
     if expansion:
         out = g.project(out, expansion)
     out = g.op(out.size, out.view())
@@ -174,5 +174,5 @@ def _attend(g: Builder, query: Node, new: list[Node], expansion: str | None = No
 def _select_cells(g: Builder, query: Node, mask: Node, cells: int) -> Node:
     """Sparse attention: an indexer scores every cell, and the best go into a new mask."""
     scores = g.op(g.floats(cells), query.view(), g.input("indexer mask", g.floats(cells)))
-    scores.scratch = 2 * scores.size  # sorting them
+    scores.scratch = (Kernels.fixed_scratch, 2 * scores.size)  # sorting them
     return g.op(mask.size, g.op(mask.size, mask), scores, mask)

@@ -5,7 +5,7 @@ from ggplan.memory.config import Config
 from ggplan.memory.graph.kernels import Kernels
 from ggplan.memory.graph.node import UNASSIGNED, Node
 from ggplan.memory.layers import Layer, Layout
-from ggplan.memory.site import HERE, HOST, Site, View
+from ggplan.memory.site import HOST, Site, View
 from ggplan.memory.weights import tensor_bytes
 
 FLOAT = 4
@@ -117,16 +117,21 @@ class Builder:
         name = f"{stem}.weight"
         inputs, outputs, heads = self.shape(stem)[:3]
         result = self.apply(self.op(self.floats(outputs * heads), x), name)
-        if result.backend == HERE:
-            kind = self.layer.tensors[name].type
-            result.scratch = self.kernels.matmul_scratch(kind, inputs, outputs, self.tokens * heads, heads)
+        result.scratch = (
+            Kernels.matmul_scratch,
+            self.layer.tensors[name].type,
+            inputs,
+            outputs,
+            self.tokens * heads,
+            heads,
+        )
         return self._finish(result, x, stem)
 
     def project_experts(self, x: Node, stem: str, choice: Node) -> Node:
         name, used = f"{stem}.weight", max(1, self.layer.experts_used)
         inputs, outputs = self.shape(stem)[:2]
         result = self.apply(self.op(self.floats(outputs * used), x, choice), name)
-        result.scratch = self.kernels.expert_scratch(self.layer.tensors[name].type, inputs, outputs, self.tokens, used)
+        result.scratch = (Kernels.expert_scratch, self.layer.tensors[name].type, inputs, outputs, self.tokens, used)
         return self._finish(result, x, stem)
 
     def _finish(self, result: Node, x: Node, stem: str) -> Node:
@@ -139,7 +144,7 @@ class Builder:
             rank, inputs = min(down.shape[:2]), self.layer.tensors[name].shape[0]
             narrow = self.with_weight(self.op(self.floats(rank), x), self.place(name), down, down.nbytes)
             wide = self.with_weight(self.op(result.size, narrow), self.place(name), up, up.nbytes)
-            narrow.scratch = self.kernels.matmul_scratch(down.type, inputs, rank, self.tokens)
-            wide.scratch = self.kernels.matmul_scratch(up.type, rank, result.size // self.floats(1), self.tokens)
+            narrow.scratch = (Kernels.matmul_scratch, down.type, inputs, rank, self.tokens)
+            wide.scratch = (Kernels.matmul_scratch, up.type, rank, result.size // self.floats(1), self.tokens)
             result = self.map(result, wide)
         return self.adjust(result, f"{stem}.bias")

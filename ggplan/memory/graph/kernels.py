@@ -1,7 +1,9 @@
 """Which CUDA kernel an op takes on a card, and how much of the scratch pool that kernel needs."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from ggplan.memory.graph.node import ScratchRequest
 from ggplan.memory.layers import Layer
 from ggplan.memory.weights import ROW_PADDING
 from ggplan.model.ggml_types import GgmlType
@@ -43,6 +45,18 @@ class Kernels(NamedTuple):
     @property
     def has_mma(self) -> bool:
         return self.capability >= (7, 5)
+
+    @property
+    def graph_class(self) -> tuple[bool, bool]:
+        """Equal for cards that get the same graph."""
+        return self.has_mma, self.local
+
+    def pool_bytes(self, requests: Iterable[ScratchRequest]) -> int:
+        """The pool is a stack that each op empties, so its peak is the largest request."""
+        return max((method(self, *args) for method, *args in requests), default=0)
+
+    def fixed_scratch(self, size: int) -> int:
+        return size
 
     def fuses_gate(self, kind: GgmlType, outputs: int) -> bool:
         return self.has_mma and kind.name in _FUSED_MMQ and outputs % _MMQ_TILE == 0

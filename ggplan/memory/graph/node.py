@@ -1,6 +1,11 @@
 """A tensor of the graph, reduced to what the scheduler and the allocator look at."""
 
+from typing import Any
+
 UNASSIGNED = -1
+
+# A method of Kernels and its arguments. It is sized later, so that one replay serves every card.
+ScratchRequest = tuple[Any, ...]
 
 
 class Node:
@@ -8,7 +13,7 @@ class Node:
     weight = False
     keep: tuple["Node", ...] = ()  # held until this node has run, for a fused CUDA kernel
     tied_to: int | None = None  # it reads a GPU's own buffer, so no other GPU can run it
-    scratch = 0  # bytes of the pool while it runs
+    scratch: ScratchRequest | None = None
     span = 0  # of a view with gaps: the bytes that a copy of it takes
     users = 0
     offset = 0

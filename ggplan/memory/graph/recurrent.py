@@ -1,6 +1,7 @@
 """The graph of a layer's recurrent mixer: gated delta net, Mamba-2, or a short convolution."""
 
 from ggplan.memory.graph.builder import FLOAT, Builder
+from ggplan.memory.graph.kernels import Kernels
 from ggplan.memory.graph.node import Node
 
 _SCAN_CHUNK = 256
@@ -78,9 +79,8 @@ def _mamba2(g: Builder, x: Node) -> Node:
     steps = g.adjust(g.op(g.floats(heads), projected.columns(g.floats(heads))), "ssm_dt.bias")
     states = _state_bytes(g, 1) * (1 + g.config.rollback)
     scan = g.op(g.floats(inner) + states, g.cached(states), mixed.view(), steps)
-    scan.scratch = g.floats(2 * heads) + g.config.sequences * _SCAN_CHUNK * 2 * (
-        inner + heads * (3 * state_size + _SCAN_CHUNK) + 2 * _SCAN_CHUNK * number("ssm.group_count")
-    )
+    per_chunk = inner + heads * (3 * state_size + _SCAN_CHUNK) + 2 * _SCAN_CHUNK * number("ssm.group_count")
+    scan.scratch = (Kernels.fixed_scratch, g.floats(2 * heads) + 2 * g.config.sequences * _SCAN_CHUNK * per_chunk)
     scan.backend = g.place("ssm_a")  # its result is one long row, which is never offloaded
     g.store(g.op(_state_bytes(g, 1) // g.config.sequences * (g.config.sequences - 1), g.cached(states)).view(0))
     g.store(scan.view(states))

@@ -7,11 +7,11 @@ from ggplan.memory.graph.allocator import peak_bytes
 from ggplan.memory.graph.attention import attention
 from ggplan.memory.graph.builder import FLOAT, Builder
 from ggplan.memory.graph.ffn import ffn, has_ffn
-from ggplan.memory.graph.node import Node
+from ggplan.memory.graph.node import Node, ScratchRequest
 from ggplan.memory.graph.recurrent import recurrent
 from ggplan.memory.graph.scheduler import schedule
 from ggplan.memory.layers import INPUT, Cache, Layer
-from ggplan.memory.site import ELSEWHERE, HERE, HOST, Site
+from ggplan.memory.site import ELSEWHERE, HERE, Site
 
 PIPELINE_COPIES = 4
 
@@ -21,7 +21,7 @@ Step = tuple[Layer, Site] | None
 
 class Compute(NamedTuple):
     buffer_bytes: int
-    scratch_bytes: int
+    scratch: frozenset[ScratchRequest]
 
 
 def replay(g: Builder, steps: Sequence[Step], backend: int) -> Compute:
@@ -45,7 +45,7 @@ def replay(g: Builder, steps: Sequence[Step], backend: int) -> Compute:
     # Under pipeline parallelism, inputs and whatever crosses devices exist several times, and are never reused.
     resident = {node for node in (*inputs, *copies) if node.backend == backend} if g.view.pipeline else set()
     size = peak_bytes(order, backend, inputs, resident) + PIPELINE_COPIES * sum(node.size for node in resident)
-    return Compute(size, max((node.scratch for node in g.nodes if node.backend == HERE), default=0))
+    return Compute(size, frozenset(node.scratch for node in g.nodes if node.scratch and node.backend == HERE))
 
 
 def _embed(g: Builder) -> Node:

@@ -1,0 +1,67 @@
+"""The fastest placement under a pinned -ts: only how much the host takes is left to choose."""
+
+from bisect import bisect_left
+from heapq import heapify, heappop, heappush
+
+from ggplan.memory.placement import split_slots
+from ggplan.solver.problem import Problem, Run
+from ggplan.solver.room import Room
+from ggplan.solver.speed import GPU_HOP
+
+
+def runs_for_shares(problem: Problem, host_slots: int, host_parts: int = 0) -> tuple[Run, ...]:
+    """The runs that -ts gives. A GPU with no slot is left out, unless a flag names it."""
+    pins, first = problem.pins, problem.parts.first
+    counts = split_slots(pins.shares or (1.0,), problem.slot_count - host_slots)
+    runs, slot = [], host_slots
+    for gpu, count in zip(pins.gpus, counts, strict=True):
+        if count or gpu in pins.required or (not runs and host_slots == problem.slot_count):
+            runs.append(
+                Run(gpu, slot, slot + count, max(first[slot], host_parts), max(first[slot + count], host_parts))
+            )
+        slot += count
+    return tuple(runs)
+
+
+def solve_fixed_shares(problem: Problem, on_gpu: bool) -> tuple[Run, ...] | None:
+    pins, parts, rooms = problem.pins, problem.parts, Room(problem, False).at_most
+
+    def candidate(host_slots: int, host_parts: int) -> list[tuple[float, int, int]]:
+        """The least spill from `host_parts` on that could fit, with its time."""
+        runs = runs_for_shares(problem, host_slots)
+        most_parts = parts.first[host_slots] if on_gpu else parts.count
+        for run in runs:
+            if (excess := problem.size(run) - rooms[run.gpu]) > 0:
+                needed = bisect_left(parts.sizes, parts.sizes[run.part] + excess)
+                if needed > run.part_end:
+                    return []
+                host_parts = max(host_parts, needed)
+        if host_parts > most_parts:
+            return []
+        if not problem.host_holds(host_slots, host_parts):
+            return []
+        time = problem.host_time(host_slots) + sum(problem.run_time(_less(run, host_parts)) for run in runs)
+        crossed = parts.layers_up[host_parts] - parts.layers_below[host_slots]
+        return [
+            (
+                time + problem.spill_time(runs[0].gpu, host_slots, host_parts) + 2 * GPU_HOP * crossed,
+                host_slots,
+                host_parts,
+            )
+        ]
+
+    counts = range(1 if on_gpu else problem.slot_count) if pins.host_slots is None else [pins.host_slots]
+    queue = [entry for count in counts for entry in candidate(count, parts.first[count])]
+    heapify(queue)
+    while queue:
+        _, host_slots, host_parts = heappop(queue)
+        runs = runs_for_shares(problem, host_slots, host_parts)
+        if problem.shortfall(runs) <= 0:
+            return runs
+        for entry in candidate(host_slots, host_parts + 1):
+            heappush(queue, entry)
+    return None
+
+
+def _less(run: Run, host_parts: int) -> Run:
+    return run._replace(part=max(run.part, host_parts), part_end=max(run.part_end, host_parts))
