@@ -86,10 +86,18 @@ def _entry(result: Result) -> Document:
         "beside": list(result.beside),
         "messages": [str(cause) for cause in (result.error, deployment.skipped, *result.failures) if cause],
         "hints": list(result.hints),
-        "warnings": list(dict.fromkeys((*deployment.warnings, *(result.plan.warnings if result.plan else ())))),
+        "warnings": list(dict.fromkeys((*deployment.warnings, *_plan_warnings(result)))),
         "figures": _figures(plan)._asdict() if plan else None,
         "plan": plan,
     }
+
+
+def _plan_warnings(result: Result) -> list[str]:
+    """Without those about incomplete files: a plan exists for one only where the user allowed that."""
+    if result.plan is None:
+        return []
+    allowed = tuple(f"{file.path} is incomplete" for file in result.plan.workload.files)
+    return [warning for warning in result.plan.warnings if not warning.startswith(allowed)]
 
 
 def summary(report: Document) -> str:

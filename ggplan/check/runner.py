@@ -10,7 +10,8 @@ from ggplan.check.deployment import Deployment, Lineup
 from ggplan.check.hints import hints
 from ggplan.check.job import Job
 from ggplan.check.together import plan_together
-from ggplan.errors import GgplanError, ModelError
+from ggplan.errors import GgplanError, ModelError, UsageError
+from ggplan.hardware.rig import Rig
 from ggplan.model.model import Workload
 from ggplan.model.sources import is_path, open_workload
 from ggplan.settings import Settings
@@ -45,12 +46,18 @@ class Result:
 def run_checks(lineups: Sequence[Lineup], *, verify: bool = False, backend: str | None = None) -> list[Result]:
     """One result for each deployment. Of the lineups that it is in, the worst counts."""
     deployments = {member.name: member for lineup in lineups for member in lineup}
+    if all(deployment.skipped for deployment in deployments.values()):
+        raise UsageError("No command here starts llama-server, so nothing can be checked. Is this the right file?")
+    if verify and any(len(lineup) > 1 for lineup in lineups):
+        raise UsageError("--verify loads one model at a time, and some here are planned together. Verify each alone.")
     opened = _open_all(list(deployments.values()))
     results = {name: entry for name, entry in opened.items() if isinstance(entry, Result)}
     explained = 0
     for lineup in lineups:
         jobs = [job for member in lineup if isinstance(job := opened[member.name], Job)]
-        found = _check_together(jobs) if len(jobs) > 1 else [_check_alone(job, verify, backend) for job in jobs]
+        found = (
+            _check_together(jobs, backend) if len(jobs) > 1 else [_check_alone(job, verify, backend) for job in jobs]
+        )
         if len(jobs) == 1 and found[0].plan and found[0].failures and explained < _MOST_WITH_HINTS:
             found, explained = [replace(found[0], hints=hints(jobs[0], found[0].plan))], explained + 1
         for result in found:
@@ -98,9 +105,22 @@ def _job(deployment: Deployment, opened: Workload | GgplanError) -> Job | Result
     return Job(deployment, opened)
 
 
+def _rig_for(jobs: list[Job], backend: str | None) -> Rig:
+    """Their rig, with the devices of any RPC server that they name and that it does not describe."""
+    rig = jobs[0].deployment.rig
+    described = {gpu.remote.endpoint for gpu in rig.gpus if gpu.remote}
+    named = (endpoint for job in jobs if not job.deployment.settings.cpu for endpoint in job.deployment.settings.rpc)
+    if unknown := [endpoint for endpoint in named if endpoint not in described]:
+        from ggplan.backend.engine import open_engine
+        from ggplan.backend.rpc import with_remote_devices
+
+        return with_remote_devices(rig, unknown, open_engine(backend))
+    return rig
+
+
 def _check_alone(job: Job, verify: bool, backend: str | None) -> Result:
     try:
-        plan = job.plan(job.deployment.rig)
+        plan = job.plan(_rig_for([job], backend))
         if verify:
             measured = plan_workload(job.workload, plan.rig, plan.settings, advise=False, verify=True, backend=backend)
             plan = replace(measured, reasons=plan.reasons) if job.deployment.server else measured
@@ -109,16 +129,16 @@ def _check_alone(job: Job, verify: bool, backend: str | None) -> Result:
     return Result(job.deployment, plan, tuple(job.failures(plan)))
 
 
-def _check_together(jobs: list[Job]) -> list[Result]:
+def _check_together(jobs: list[Job], backend: str | None) -> list[Result]:
     try:
-        plans = plan_together(jobs, jobs[0].deployment.rig)
+        plans = plan_together(jobs, _rig_for(jobs, backend))
     except GgplanError as error:
-        alone = {job: _check_alone(job, False, None) for job in jobs}
+        alone = {job: _check_alone(job, False, backend) for job in jobs}
         broken = [result for result in alone.values() if result.error]
         sound = [job for job, result in alone.items() if not result.error]
         if not broken:
             return [Result(job.deployment, error=error) for job in jobs]
-        return broken + (_check_together(sound) if len(sound) > 1 else [alone[job] for job in sound])
+        return broken + (_check_together(sound, backend) if len(sound) > 1 else [alone[job] for job in sound])
     names = [job.deployment.name for job in jobs]
     return [
         Result(

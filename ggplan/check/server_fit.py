@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ggplan.check.deployment import StockServer
 from ggplan.check.sharing import usage_on
 from ggplan.hardware.rig import Rig
+from ggplan.memory.overhead import context_bytes
 from ggplan.model.model import Model
 from ggplan.settings import ALL_LAYERS, Override, Settings
 from ggplan.solver.plan import Plan
@@ -41,13 +42,19 @@ class Fitter:
     ) -> None:
         self._price, self._asked, self._server = cache(price), settings, server
         self._names = settings.devices or ()
-        self._gpus = dict(zip(rig.device_names, rig.gpus, strict=True))
+        self._gpus = [rig.gpus[rig.device_names.index(name)] for name in self._names]
         self._slots = model.number("block_count") + 1
         self._trained = model.number("context_length")
         self._has_experts = model.number("expert_count") > 0
         self._streams = 1 if settings.kv_unified or not isinstance(settings.parallel, int) else settings.parallel
-        self._free: list[int] = []
-        self._limits: list[int] = []
+        # The server asks each GPU for its free memory once its own CUDA context is there.
+        self._free = [max(0, gpu.free_bytes - context_bytes(gpu)) for gpu in self._gpus]
+        targets = server.fit_target
+        targets += (targets if len(targets) == 1 else StockServer().fit_target) * len(self._gpus)
+        # With no GPU, it measures against all of the host's RAM, free or not.
+        self._limits = [
+            free - target for free, target in zip(self._free or [rig.host.total_bytes], targets, strict=False)
+        ]
 
     def run(self) -> tuple[Plan, list[str]]:
         """The plan, and what --fit changed to reach it."""
@@ -74,16 +81,8 @@ class Fitter:
         return self._price(settings), changes
 
     def _split_by_free_memory(self, settings: Settings) -> Settings:
-        """The server asks each GPU for its free memory once its own CUDA context is there."""
         if not self._names:
             return replace(settings, tensor_split=None)
-        even = self._price(replace(settings, gpu_layers=ALL_LAYERS, tensor_split=(1.0,) * len(self._names)))
-        for name in self._names:
-            usage = usage_on(even, self._gpus[name])
-            self._free.append(max(0, self._gpus[name].free_bytes - (usage.context_bytes if usage else 0)))
-        targets = self._server.fit_target
-        targets += (targets if len(targets) == 1 else StockServer().fit_target) * len(self._names)
-        self._limits = [free - target for free, target in zip(self._free, targets, strict=False)]
         given = (*(settings.tensor_split or ()), *(0.0,) * len(self._names))[: len(self._names)]
         by_memory = tuple(float(max(1, free // MiB)) for free in self._free)
         return replace(settings, tensor_split=(1.0,) if len(given) == 1 else given if any(given) else by_memory)
@@ -92,19 +91,15 @@ class Fitter:
         plan = self._price(settings)
         if not self._names:
             return [plan.host.weights_bytes + plan.host.cache_bytes + plan.host.compute_bytes]
-        usages = [usage_on(plan, self._gpus[name]) for name in self._names]
+        usages = [usage_on(plan, gpu) for gpu in self._gpus]
         return [usage.used_bytes - usage.overhead_bytes if usage else 0 for usage in usages]
 
-    def _room(self, settings: Settings) -> list[int]:
-        # With no GPU, the server measures against all of the host's RAM, free or not.
-        return self._limits or [self._price(settings).rig.host.total_bytes - self._server.fit_target[0]]
-
     def _meets_targets(self, settings: Settings) -> bool:
-        return all(used <= room for used, room in zip(self._buffers(settings), self._room(settings), strict=True))
+        return all(used <= room for used, room in zip(self._buffers(settings), self._limits, strict=True))
 
     def _shorter_context(self, settings: Settings, longest: int) -> int:
         shortest = max(_CONTEXT_STEP, self._server.fit_context * self._streams)
-        room, at_longest = sum(self._room(settings)), sum(self._buffers(settings))
+        room, at_longest = sum(self._limits), sum(self._buffers(settings))
         if at_longest <= room or longest <= shortest:
             return longest
         if len(self._names) > 1:  # it allows for the part of a layer that each GPU cannot use

@@ -5,12 +5,16 @@ from dataclasses import replace
 
 from ggplan.check.deployment import StockServer
 from ggplan.check.server_fit import Fitter
+from ggplan.check.sharing import usage_on
 from ggplan.errors import UsageError
 from ggplan.hardware.rig import Gpu, Rig
 from ggplan.hardware.visibility import visible_gpus
+from ggplan.memory.overhead import context_bytes
+from ggplan.memory.usage import DeviceUsage
 from ggplan.model.model import Model
 from ggplan.settings import Settings
 from ggplan.solver.plan import Plan
+from ggplan.units import format_size
 
 _SLOTS, _BATCH, _UBATCH = 4, 2048, 512
 _CACHE_RAM_MIB, _CHECKPOINTS = 8192, 32
@@ -21,13 +25,35 @@ def price_server(
 ) -> Plan:
     seen, notes = _as_the_server_sees(rig, settings, server.cuda_env)
     pinned = replace(_with_server_defaults(settings), devices=_devices(seen, settings), split_mode="layer", main_gpu=0)
+    if settings.margin and len(settings.margin) == len(rig.gpus) and seen.gpus:  # they are in the rig's order
+        pinned = replace(pinned, margin=tuple(settings.margin[rig.gpus.index(gpu)] for gpu in seen.gpus))
     if settings.split_mode in ("row", "tensor"):
         pinned = replace(pinned, split_mode=settings.split_mode)  # for the planner to refuse by name
     plan, changes = Fitter(lambda trial: price(seen, trial), model, seen, pinned, server).run()
     if plan.workload.draft and settings.draft_devices is None and len(plan.devices) > 1:
         notes.append("llama-server spreads the draft over the GPUs, and it is priced on one. Give -devd to be exact.")
+    if settings.devices is None and not settings.cpu:
+        plan = _with_idle_contexts(plan, seen, notes)
     reasons = ("Priced as llama-server places it, with its own defaults.", *changes)
     return replace(plan, reasons=reasons, warnings=(*plan.warnings, *notes))
+
+
+def _with_idle_contexts(plan: Plan, rig: Rig, notes: list[str]) -> Plan:
+    """Without -dev, the server asks every visible GPU for its memory, which leaves a CUDA context on each."""
+    devices = list(plan.devices)
+    for gpu in rig.gpus:
+        if not gpu.remote and not gpu.integrated and not usage_on(plan, gpu):
+            name = f"CUDA{sum(not device.gpu.remote for device in devices)}"
+            empty = {f"{part}_bytes": 0 for part in ("weights", "cache", "compute", "scratch", "margin")}
+            devices.append(
+                DeviceUsage(
+                    name=name, gpu=gpu, slots=range(0), context_bytes=context_bytes(gpu), companions=(), **empty
+                )
+            )
+            notes.append(
+                f"The {gpu.model} gets no layer, yet loses {format_size(context_bytes(gpu))}. Give -dev to spare it."
+            )
+    return replace(plan, devices=tuple(devices))
 
 
 def _with_server_defaults(settings: Settings) -> Settings:
@@ -80,7 +106,11 @@ def _devices(rig: Rig, settings: Settings) -> tuple[str, ...]:
     discrete = [name for name, gpu in named.items() if not gpu.remote and not gpu.integrated]
     default = [name for name, gpu in named.items() if gpu.remote]
     default += discrete or [name for name, gpu in named.items() if not gpu.remote]
-    devices = () if settings.cpu else tuple(default) if settings.devices is None else settings.devices
+    devices = () if settings.cpu else tuple(map(str.upper, default if settings.devices is None else settings.devices))
+    if unknown := next((name for name in devices if name not in named), None):
+        raise UsageError(
+            f"-dev names {unknown!r}, and the server sees {', '.join(named) or 'no GPU'}. Choose among them."
+        )
     if settings.split_mode != "none" or not devices:
         return devices
     if settings.main_gpu >= len(devices):

@@ -1,6 +1,7 @@
 """Models that are named rather than given as a path: on the Hub, at a URL, or in another program's store."""
 
 import os
+import threading
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +29,7 @@ class Catalog(ExitStack):
         super().__init__()
         self._settings = settings
         self._siblings: dict[tuple[str, str], Model] = {}
+        self._siblings_lock = threading.Lock()
 
     @cached_property
     def _web(self) -> "Web":
@@ -101,8 +103,9 @@ class Catalog(ExitStack):
 
     def _sibling(self, repository: Repository, model: str, keyword: str, tag: str = "") -> Model | None:
         path = match_sibling(repository.paths, model, keyword, tag)
-        if path and (repository.name, path) not in self._siblings:
-            self._siblings[repository.name, path] = repository.open(path)
+        with self._siblings_lock:  # `pick` opens many models at once, and they share a projector
+            if path and (repository.name, path) not in self._siblings:
+                self._siblings[repository.name, path] = repository.open(path)
         return self._siblings[repository.name, path] if path else None
 
     def _open_downloaded(self, name: str) -> Workload | None:

@@ -62,6 +62,7 @@ def survey(name: str, rig: Rig, settings: Settings) -> Survey:
                 try:
                     plan, longest = _plan(future.result(), rig, settings)
                     found.candidates.append(Candidate(labels[path], path, repository.flags_for(path), plan, longest))
+                    rig = plan.rig if settings.rpc else rig  # so that the RPC servers are asked once
                 except ModelError as error:
                     found.unusable[path] = error
         finally:
@@ -92,11 +93,11 @@ def _plan(workload: Workload, rig: Rig, settings: Settings) -> tuple[Plan, int]:
     default = min(DEFAULT_CONTEXT, workload.model.number("context_length")) * sequences
     wanted = replace(settings, context=default if settings.context is None else settings.context)
     plan = plan_workload(workload, rig, wanted, advise=False)
-    if not rig.gpus or settings.cpu:
+    if not plan.rig.gpus or settings.cpu:
         return plan, 0
     try:
         stretched = replace(settings, context="max", parallel=plan.parallel, gpu_only=True)
-        longest = plan_workload(workload, rig, stretched, advise=False)
+        longest = plan_workload(workload, plan.rig, stretched, advise=False)
     except GgplanError:  # the flags pin something to the host
         return plan, 0
     return plan, longest.sequence_context if longest.fits else 0
