@@ -7,8 +7,6 @@ from math import inf
 from ggplan.solver.problem import Problem, Run
 from ggplan.solver.speed import GPU_HOP
 
-_PARTS_PER_LAYER = 3
-
 
 def _fullest_part(problem: Problem, left: Run, slot: int, room: float) -> int:
     """The first part of the largest run from `slot` that `room` holds; past the end if even its cores do not fit."""
@@ -28,24 +26,32 @@ def _fullest_slot(problem: Problem, left: Run, room: float) -> int:
     )
 
 
-def likely_cuts(problem: Problem, left: Run, room: float, faster_room: float, whole_layers: bool) -> set[Run]:
-    """The GPU is filled, or takes just what the faster GPUs cannot; by whole layers, cores first, or parts first."""
+def likely_cuts(
+    problem: Problem, left: Run, room: float, bare_room: float, faster_room: float, whole_layers: bool
+) -> list[Run]:
+    """The GPU is filled by whole layers, cores first, or parts alone; or takes just what faster GPUs cannot.
+
+    `bare_room` is its room with no slots.
+    """
     first, cores = problem.parts.first, problem.core_sizes
     loads = {room, min(room, max(0.0, problem.size(left) - faster_room))} if faster_room else {room}
-    layers = {_fullest_slot(problem, left, load) + step for load in loads for step in (-1, 0, 1)}
-    slots = {min(max(slot, left.slot), left.slot_end) for slot in (*layers, left.slot_end)}
+    layers = {_fullest_slot(problem, left, load) + step for load in loads for step in (-1, 0)}
+    slots = {min(max(slot, left.slot), left.slot_end) for slot in layers}
     cuts = {(slot, min(first[slot], left.part_end)) for slot in slots}
+    if left.gpu in problem.pins.required:
+        cuts.add((left.slot_end, left.part_end))
     if not whole_layers:
-        slots.add(min(left.slot_end, bisect_left(cores, cores[left.slot_end] - room, left.slot)))
+        slots |= {left.slot_end, min(left.slot_end, bisect_left(cores, cores[left.slot_end] - room, left.slot))}
         if left.part_end < first[left.slot_end]:  # cores whose parts are placed already
             slots.add(max(left.slot, problem.parts.slots[left.part_end]))
         for slot in slots:
             for load in loads:
-                part = _fullest_part(problem, left, slot, load)
-                reach = range(part - _PARTS_PER_LAYER * (load < room), part + _PARTS_PER_LAYER)
-                cuts.update((slot, near) for near in reach if left.part <= near <= left.part_end)
+                part = _fullest_part(problem, left, slot, bare_room if (slot, load) == (left.slot_end, room) else load)
+                cuts.update((slot, near) for near in {part - 1, part, first[slot]} if left.part <= near <= left.part_end)
+                if part < left.part_end:  # and up to the next whole layer
+                    cuts.add((slot, min(left.part_end, first[problem.parts.slots[part] + 1])))
     runs = (Run(left.gpu, slot, left.slot_end, part, left.part_end) for slot, part in cuts)
-    return {run for run in runs if problem.size(run) <= room}
+    return [run for run in runs if problem.size(run) <= (room if run.slot < run.slot_end else bare_room)]
 
 
 def every_cut(

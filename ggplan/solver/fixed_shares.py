@@ -8,12 +8,15 @@ from ggplan.solver.problem import Problem, Run
 from ggplan.solver.room import Room
 from ggplan.solver.speed import GPU_HOP
 
+_UNKNOWN = -1
+
 
 def runs_for_shares(problem: Problem, host_slots: int, host_parts: int = 0) -> tuple[Run, ...]:
     """The runs that -ts gives. A GPU with no slot is left out, unless a flag names it."""
     pins, first = problem.pins, problem.parts.first
     counts = split_slots(pins.shares or (1.0,), problem.slot_count - host_slots)
-    runs, slot = [], host_slots
+    runs: list[Run] = []
+    slot = host_slots
     for gpu, count in zip(pins.gpus, counts, strict=True):
         if count or gpu in pins.required or (not runs and host_slots == problem.slot_count):
             runs.append(
@@ -24,14 +27,15 @@ def runs_for_shares(problem: Problem, host_slots: int, host_parts: int = 0) -> t
 
 
 def solve_fixed_shares(problem: Problem, on_gpu: bool) -> tuple[Run, ...] | None:
-    pins, parts, rooms = problem.pins, problem.parts, Room(problem, False).at_most
+    pins, parts, room = problem.pins, problem.parts, Room(problem)
 
     def candidate(host_slots: int, host_parts: int) -> list[tuple[float, int, int]]:
         """The least spill from `host_parts` on that could fit, with its time."""
         runs = runs_for_shares(problem, host_slots)
         most_parts = parts.first[host_slots] if on_gpu else parts.count
         for run in runs:
-            if (excess := problem.size(run) - rooms[run.gpu]) > 0:
+            duty = room.duty(run, run is runs[0], run is runs[0], host_slots, host_parts)
+            if (excess := problem.size(run) - room.bounds(run.gpu, duty)[1]) > 0:
                 needed = bisect_left(parts.sizes, parts.sizes[run.part] + excess)
                 if needed > run.part_end:
                     return []
@@ -51,10 +55,15 @@ def solve_fixed_shares(problem: Problem, on_gpu: bool) -> tuple[Run, ...] | None
         ]
 
     counts = range(1 if on_gpu else problem.slot_count) if pins.host_slots is None else [pins.host_slots]
-    queue = [entry for count in counts for entry in candidate(count, parts.first[count])]
+    # Each count enters the queue at its host's time alone, and is worked out only if it comes to the front.
+    queue = [(problem.host_time(count), count, _UNKNOWN) for count in counts]
     heapify(queue)
     while queue:
         _, host_slots, host_parts = heappop(queue)
+        if host_parts == _UNKNOWN:
+            for entry in candidate(host_slots, parts.first[host_slots]):
+                heappush(queue, entry)
+            continue
         runs = runs_for_shares(problem, host_slots, host_parts)
         if problem.shortfall(runs) <= 0:
             return runs

@@ -65,17 +65,8 @@ class Limits:
         return self._found["any"]
 
     def _with_host(self, fitting: int, may_page: bool) -> int:
-        solver = self._solver
-
-        def fits(steps: int) -> bool:
-            return steps <= fitting or solver.quick_time(self._steps(steps), may_page=may_page) is not None
-
-        guess = _crossing(lambda steps: _spare_room(solver, self._steps(steps), True, may_page), self._most_steps)
-        # A spilled plan is far from its speed limit, so a step of about 2% is exact enough here.
-        stride = max(1, min(guess, self._most_steps) // 48)
-        most = -(-self._most_steps // stride)
-        found = largest(most, lambda strides: fits(min(strides * stride, self._most_steps)), -(-guess // stride))
-        return max(fitting, min(found * stride, self._most_steps))
+        steps = _largest_with_host(self._solver, self._steps, self._most_steps, may_page)
+        return max(fitting, steps)
 
     def _steps(self, steps: int) -> Size:
         return self.size(steps * CELL_PADDING)
@@ -91,9 +82,20 @@ def most_sequences(solver: Solver, cells: int) -> tuple[int, bool]:
     if solver.fits_on_gpu(size(1)):
         guess = _crossing(lambda count: _spare_room(solver, size(count)), most)
         return largest(most, lambda count: solver.fits_on_gpu(size(count)), guess), True
-    may_page = solver.quick_time(size(1), may_page=False) is None
+    may_page = solver.quick_time(size(1), checked=False, may_page=False) is None
+    return _largest_with_host(solver, size, most, may_page), False
+
+
+def _largest_with_host(solver: Solver, size: Callable[[int], Size], most: int, may_page: bool) -> int:
+    """To within about 2%: such a plan is slow whichever way it is cut, and each try is a solve."""
     guess = _crossing(lambda count: _spare_room(solver, size(count), True, may_page), most)
-    return largest(most, lambda count: solver.quick_time(size(count), may_page=may_page) is not None, guess), False
+    stride = max(1, guess // 48)
+
+    def fits(strides: int, checked: bool) -> bool:
+        return solver.quick_time(size(min(strides * stride, most)), checked, may_page) is not None
+
+    found = largest(-(-most // stride), lambda strides: fits(strides, False), -(-guess // stride))
+    return min(most, stride * largest(found, lambda strides: fits(strides, True), found))
 
 
 def choose_size(solver: Solver, limits: Limits) -> Choice:
@@ -125,7 +127,7 @@ def choose_size(solver: Solver, limits: Limits) -> Choice:
 def _spare_room(solver: Solver, size: Size, with_host: bool = False, may_page: bool = False) -> float:
     """Bytes left over if layers could be cut anywhere. It is nearly linear in the size, so it guides the search."""
     problem, pins = solver.problem(size), solver.pins
-    room, parts, slots = Room(problem, False), problem.parts, problem.slot_count
+    room, parts, slots = Room(problem), problem.parts, problem.slot_count
     spare = sum(max(0.0, room.likely(gpu)) for gpu in pins.gpus)
     if not with_host or pins.host_slots not in (None, slots):
         first = pins.host_slots or 0

@@ -75,6 +75,6 @@ def _curve(solver: Solver, limits: Limits, plan: Plan, cells: int) -> tuple[Curv
     for context in sorted(contexts):
         if context == cells:
             points.append(CurvePoint(context, plan.speed.decode.estimate, plan.on_gpu))
-        elif outcome := solver.quick_time(limits.size(context), checked=context == longest):
+        elif outcome := solver.quick_time(limits.size(context), checked=False):
             points.append(CurvePoint(context, round(1 / outcome.seconds, 3), outcome.on_gpu))
     return tuple(points)

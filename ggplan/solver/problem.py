@@ -35,7 +35,6 @@ class Parts:
 
     def __init__(self, layout: Layout, weights: Reads, pins: Pins) -> None:
         self.slots: list[int] = []
-        self.stems: list[str] = []
         self.names: list[tuple[str, ...]] = []
         self.first = [0]  # the first part of each slot
         self.core_sizes: list[int] = []
@@ -47,9 +46,8 @@ class Parts:
             for name, device in pins.moves.get(layer.index, {}).items():
                 self.pinned_sizes[device] += own_sizes.pop(name)
                 del own_reads[name]
-            for stem, names in layer.spillable.items() if pins.may_spill else ():
+            for names in layer.spillable.values() if pins.may_spill else ():
                 self.slots.append(layer.index)
-                self.stems.append(stem)
                 self.names.append(names)
                 sizes.append(sum(own_sizes.pop(name) for name in names))
                 reads.append(sum(own_reads.pop(name) for name in names))
@@ -57,6 +55,8 @@ class Parts:
             self.core_sizes.append(sum(own_sizes.values()))
             self.core_reads.append(sum(own_reads.values()))
         self.count = len(self.slots)
+        kinds = [(layer.cache, layer.state, len(layer.tensors)) for layer in layout.blocks if not layer.nextn]
+        self.variety = 2 + max(map(kinds.index, set(kinds)))  # leading slots in which every kind of layer appears
         self.sizes, self.reads, self.core_weights = sums(sizes), sums(reads), sums(self.core_sizes)
         # Layers that have parts, counted below each slot; and below each part, rounding down and up.
         self.layers_below = [0, *accumulate(int(b > a) for a, b in zip(self.first, self.first[1:], strict=False))]
@@ -124,6 +124,13 @@ class Problem:
         entry = 0.0 if gpu == CPU else speed.entry_cost(gpu, slot < slot_end == self.slot_count)
         return time + pinned[slot_end] - pinned[slot] + entry
 
+    def crossing_time(self, run: Run) -> float:
+        """Each layer that `run` is the last to take from, and does not take whole, sends a token there and back."""
+        below, parts = self.parts.layers_below, self.parts
+        untouched = min(below[run.slot_end], parts.layers_down[run.part_end])
+        whole_from = min(untouched, max(below[run.slot], parts.layers_up[run.part]))
+        return 2 * GPU_HOP * (whole_from - min(below[run.slot], parts.layers_down[run.part]))
+
     def host_time(self, slots: int) -> float:
         """Seconds per token for whole layers on the host."""
         return self.run_time(Run(CPU, 0, slots, 0, self.parts.first[slots]))
@@ -150,6 +157,9 @@ class Problem:
     def _host_weights(self, slots: int, parts: int) -> float:
         return self.parts.core_weights[slots] + self.parts.sizes[parts] + self.parts.pinned_sizes[CPU]
 
+    def is_priced(self, run: Run, role: Role, host_slots: int, host_parts: int) -> bool:
+        return (run, role, host_slots * role.stages, host_parts * role.stages) in self._usages
+
     def usage(self, run: Run, role: Role, host_slots: int, host_parts: int) -> DeviceUsage:
         """Exactly what the run's GPU needs. The host's parts matter only to the GPU that stages them."""
         if not role.stages:
@@ -169,11 +179,13 @@ class Problem:
         pinned = self.pins.draft_on
         return run.slot < run.slot_end == self.slot_count if pinned is None else pinned == run.gpu
 
+    def roles(self, runs: Sequence[Run], pipeline: bool) -> list[tuple[Run, Role]]:
+        stager = next((run for run in runs if self._link(run.gpu)), None)
+        return [(run, Role(run is runs[0], run is stager, self.drafts(run), not runs[0].slot, pipeline)) for run in runs]
+
     def shortfall(self, runs: Sequence[Run], pipeline: bool = False) -> int:
         """The most that any GPU lacks; not positive if each holds its run."""
-        stager = next((run for run in runs if self._link(run.gpu)), None)
-        roles = (Role(run is runs[0], run is stager, self.drafts(run), not runs[0].slot, pipeline) for run in runs)
-        usages = (self.usage(run, role, runs[0].slot, runs[0].part) for run, role in zip(runs, roles, strict=True))
+        usages = (self.usage(run, role, runs[0].slot, runs[0].part) for run, role in self.roles(runs, pipeline))
         return max((-usage.headroom_bytes for usage in usages), default=0)
 
     def placement(self, runs: Sequence[Run], pipeline: bool = False) -> Placement:

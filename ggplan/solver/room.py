@@ -1,58 +1,66 @@
-"""How many bytes of weights and cache each GPU can take, before its own run is known."""
+"""How many bytes of weights and cache a GPU can take, without replaying the graph of every run that is tried.
 
-from functools import cached_property
+A compute buffer depends mostly on the GPU's role, and a little on exactly which layers it holds. So one reference run
+is priced for each role, and only splits that could win are priced exactly.
+"""
 
-from ggplan.memory import overhead
+from typing import NamedTuple
+
 from ggplan.memory.estimator import Role
 from ggplan.solver.problem import Problem, Run
+from ggplan.units import MiB
 
-_LEAST_COMPUTE_SHARE = 0.7  # of a reference run's; gaps in the buffer account for the rest
-_LONGEST_PATTERN = 8  # slots in which every kind of layer appears
+# How much less than its reference run a run in the same role can need.
+_DOUBT_BYTES, _DOUBT_SHARE = 32 * MiB, 0.15
+
+
+class Duty(NamedTuple):
+    has_slots: bool = True
+    first: bool = False
+    drafts: bool = False
+    stages_slots: bool = False
+    stages_parts: bool = False
 
 
 class Room:
-    def __init__(self, problem: Problem, pipeline: bool) -> None:
+    def __init__(self, problem: Problem, pipeline: bool = False) -> None:
         self._problem, self._pipeline = problem, pipeline
-        self._likely: dict[object, float] = {}
+        self._references: dict[tuple[int, Duty], tuple[float, float]] = {}
+        self._learned: dict[tuple[int, Duty], float] = {}
 
-    def likely(
-        self, gpu: int, first: bool = False, drafts: bool = False, host_slots: int = 0, spills: bool = False
-    ) -> float:
-        """A close guess, from a reference run in the same role."""
-        key = (gpu, first, drafts, bool(host_slots), spills)
-        if key not in self._likely:
+    def duty(self, run: Run, first: bool, stages: bool, host_slots: int, host_parts: int) -> Duty:
+        problem = self._problem
+        spills = host_parts > problem.parts.first[host_slots]
+        projects = first and problem.estimator.loaded.projector is not None
+        return Duty(run.slot < run.slot_end, projects, problem.drafts(run), stages and host_slots > 0, stages and spills)
+
+    def likely(self, gpu: int, duty: Duty = Duty()) -> float:  # noqa: B008
+        return self._learned.get((gpu, duty)) or self._reference(gpu, duty)[0]
+
+    def bounds(self, gpu: int, duty: Duty) -> tuple[float, float]:
+        """A run up to the first size surely fits, and one over the second surely does not."""
+        room, doubt = self._reference(gpu, duty)
+        return min(room, self.likely(gpu, duty)) - doubt, room + doubt
+
+    def at_most(self, gpu: int) -> float:
+        return max(self.bounds(gpu, Duty(has_slots))[1] for has_slots in {True, not self._problem.parts.count})
+
+    def learn(self, gpu: int, duty: Duty, room: float) -> None:
+        """A run turned out to have only this much."""
+        self._learned[gpu, duty] = min(room, self.likely(gpu, duty) - 1)
+
+    def _reference(self, gpu: int, duty: Duty) -> tuple[float, float]:
+        if (gpu, duty) not in self._references:
             problem, parts = self._problem, self._problem.parts
-            slot = problem.slot_count // 2 if host_slots else 0
-            part = max(parts.first[slot], parts.first[problem.slot_count // 2] if spills else 0)
-            role = Role(first, first and not problem.estimator.rig.gpus[gpu].remote, drafts, not slot, self._pipeline)
-            self._likely[key] = self._left(Run(gpu, slot, problem.slot_count, part, parts.count), role)
-        return self._likely[key]
-
-    @cached_property
-    def at_most(self) -> dict[int, float]:
-        """A bound that no run can exceed."""
-        return {gpu: self._at_most(gpu) for gpu in self._problem.pins.gpus}
-
-    def _at_most(self, gpu: int) -> float:
-        problem, parts = self._problem, self._problem.parts
-        card = problem.estimator.rig.gpus[gpu]
-        fixed = overhead.context_bytes(card) + card.correction_bytes + problem.estimator.margins[gpu]
-        bare = card.free_bytes - fixed - parts.pinned_sizes[gpu]
-        roomiest = self.likely(gpu)
-        if parts.count:  # a GPU with parts and no slots runs no attention
-            run = Run(gpu, 0, 0, 0, parts.count)
-            roomiest = max(roomiest, self._left(run, Role(False, False, False, True, False)))
-        # A run too short to hold every kind of layer may need next to no compute buffer.
-        return max(bare - _LEAST_COMPUTE_SHARE * (bare - roomiest), min(bare, self._short_run_bytes))
-
-    @cached_property
-    def _short_run_bytes(self) -> float:
-        problem, first = self._problem, self._problem.parts.first
-        kinds = {(layer.cache, layer.state, len(layer.tensors)) for layer in problem.estimator.layout.blocks}
-        length = 2 if len(kinds) == 1 else _LONGEST_PATTERN
-        starts = range(max(1, problem.slot_count - length + 1))
-        ends = (min(problem.slot_count, start + length) for start in starts)
-        return max(problem.size(Run(0, a, b, first[a], first[b])) for a, b in zip(starts, ends, strict=True))
-
-    def _left(self, run: Run, role: Role) -> float:
-        return self._problem.usage(run, role, run.slot, run.part).headroom_bytes + self._problem.size(run)
+            # The host gets few layers, as each costs a replay; but one of every kind.
+            host_slots = min(parts.variety, problem.slot_count // 2) if duty.stages_slots else 0
+            host_parts = parts.first[host_slots]
+            if duty.stages_parts:
+                host_parts = parts.first[parts.slots[min(host_parts, parts.count - 1)] + 1]
+            run = Run(gpu, host_slots, problem.slot_count if duty.has_slots else host_slots, host_parts, parts.count)
+            stages = duty.stages_slots or duty.stages_parts or (duty.has_slots and not self._pipeline)
+            role = Role(duty.first, stages, duty.drafts, not host_slots, self._pipeline)
+            usage = problem.usage(run, role, host_slots, host_parts)
+            doubt = _DOUBT_BYTES + _DOUBT_SHARE * (usage.compute_bytes + usage.scratch_bytes)
+            self._references[gpu, duty] = usage.headroom_bytes + problem.size(run), doubt
+        return self._references[gpu, duty]

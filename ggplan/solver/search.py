@@ -1,46 +1,50 @@
 """Branch and bound over which GPUs to use, their order, and where to cut the slots and the parts.
 
-GPUs are placed from the output backwards, and the host takes what the last one placed leaves. States that have the
-same GPUs and the same cuts left are merged. Narrow passes, which try only the likely cuts, find a good split at once;
-the exhaustive pass then improves it or proves it best.
+GPUs are placed from the output backwards, and the host takes what the first GPU leaves. States with the same GPUs and
+the same cuts left are merged. Narrow passes, which try only the likely cuts, find a good split at once; the exhaustive
+pass then improves it or proves it best.
 """
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from heapq import heapify, heappop, heappush
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from ggplan.memory.estimator import Role
 from ggplan.memory.placement import CPU
 from ggplan.solver.bound import Bound
 from ggplan.solver.cuts import every_cut, likely_cuts
 from ggplan.solver.problem import Problem, Run
-from ggplan.solver.room import Room
-from ggplan.solver.speed import GPU_HOP
+from ggplan.solver.room import Duty, Room
 
-_TIE = 1 - 1e-9  # a later candidate must be faster, so the simpler one, which is found first, wins
-_CHECK_WORK = 25  # an exact check takes about as long as this many bounds
+_TIE = 1 - 1e-9  # a later split must be faster, so the simpler one, which is found first, wins
+_PRICING_WORK = 300  # pricing a run exactly takes about as long as this many bounds
+_RETRIES = 4
 
 
 class Scope(NamedTuple):
-    """What one search may do."""
-
     on_gpu: bool = False  # nothing more may go to the host
-    whole_layers: bool = False
     pipeline: bool = False
     checked: bool = True  # false trusts the likely room, which is enough for a curve
+
+
+class _Pass(NamedTuple):
+    host_slots: int
+    bound: Bound
+    width: int | None  # states kept at each level; None keeps all, and tries every cut
+    whole_layers: bool
 
 
 class _State(NamedTuple):
     bound: float
     time: float
     gpus: tuple[int, ...]  # still unplaced
-    needs_stager: bool  # a local GPU is placed, and so the first local one is still to come
+    needs_stager: bool  # a local GPU is placed, and the first local one is still to come
+    certain: bool  # every run so far surely fits
     runs: tuple[Run, ...]  # in llama.cpp's order
 
 
-class OutOfWorkError(Exception):
+class _OutOfWorkError(Exception):
     pass
 
 
@@ -49,60 +53,84 @@ class Search:
         self.problem, self.scope = problem, scope
         self.best: tuple[Run, ...] | None = None
         self.best_time = inf
-        self.work_left = inf
+        self._work_left = inf
         self._room = Room(problem, scope.pipeline)
-        self._gpus = problem.estimator.rig.gpus
+        self._remote = {gpu for gpu in problem.pins.gpus if problem.estimator.rig.gpus[gpu].remote}
         self._likely = {gpu: self._room.likely(gpu) for gpu in problem.pins.gpus}
-        self._spills = not scope.on_gpu and not scope.whole_layers
-        self._likely_bound = Bound(problem, self._likely, self._spills)
+        self._found: list[tuple[float, tuple[Run, ...]]] = []
 
     def offer(self, runs: tuple[Run, ...], time: float) -> None:
+        """Take a split that is known to fit, if it is the best so far."""
         if time < self.best_time * _TIE:
             self.best, self.best_time = runs, time
 
     def narrow(self, width: int, whole_layers: bool, tries: int) -> None:
-        """Follow the `width` best states, for the most promising counts of host slots."""
-        bound = Bound(self.problem, self._likely, False) if whole_layers and self._spills else self._likely_bound
+        """Follow the `width` best states, for the `tries` most promising counts of host slots that give a split."""
+        bound = Bound(self.problem, self._likely, not self.scope.on_gpu and not whole_layers)
         for least, host_slots in self._roots(bound):
-            if least >= self.best_time or (tries <= 0 and self.best is not None):
+            if least >= self.best_time * _TIE or (tries <= 0 and self.best is not None):
                 return
             tries -= 1
-            self._descend(host_slots, bound, width, whole_layers)
+            for _ in range(_RETRIES):
+                found = self._descend(_Pass(host_slots, bound, width, whole_layers))
+                if not found or self._confirm(*found[0], learns=True):
+                    break
 
     def exhaust(self, work: float) -> float:
         """Search everything, for at most `work` bounds. Returns a time that no split can beat."""
-        bound, self.work_left = Bound(self.problem, self._room.at_most, self._spills), work
+        rooms = {gpu: self._room.at_most(gpu) for gpu in self.problem.pins.gpus}
+        bound, self._work_left = Bound(self.problem, rooms, not self.scope.on_gpu), work
         for least, host_slots in self._roots(bound):
             if least >= self.best_time * _TIE:
                 break
             try:
-                self._descend(host_slots, bound, None, self.scope.whole_layers)
-            except OutOfWorkError:
+                for time, runs in self._descend(_Pass(host_slots, bound, None, False)):
+                    if self._confirm(time, runs, learns=False):
+                        break
+            except _OutOfWorkError:
                 return min(least, self.best_time)
         return self.best_time
 
     def _roots(self, bound: Bound) -> list[tuple[float, int]]:
         problem, pins = self.problem, self.problem.pins
         counts = range(1 if self.scope.on_gpu else problem.slot_count) if pins.host_slots is None else [pins.host_slots]
-        gpus, ends = pins.gpus, (problem.slot_count, problem.parts.count)
         roots = [
-            (problem.host_time(count) + bound(gpus, count, *ends), count)
+            (problem.host_time(count) + least, count)
             for count in counts
-            if problem.host_holds(count, problem.parts.first[count])
+            if (least := bound(pins.gpus, count, problem.slot_count, problem.parts.count)) < inf
+            and problem.host_holds(count, problem.parts.first[count])
         ]
-        return sorted(root for root in roots if root[0] < inf)
+        return sorted(roots)
 
-    def _descend(self, host_slots: int, bound: Bound, width: int | None, whole_layers: bool) -> None:
-        level = [_State(0.0, self.problem.host_time(host_slots), self.problem.pins.gpus, False, ())]
+    def _descend(self, step: _Pass) -> list[tuple[float, tuple[Run, ...]]]:
+        """The complete splits that could be the best, fastest first."""
+        self._found = []
+        level = [_State(0.0, self.problem.host_time(step.host_slots), self.problem.pins.gpus, False, True, ())]
         while level:
             children: list[_State] = []
             for state in level:
-                if state.bound >= self.best_time * _TIE:
-                    continue
                 for gpu, rest in self._choices(state):
-                    self._finish(state, gpu, rest, host_slots, width is None, whole_layers)
-                    children += self._children(state, gpu, rest, host_slots, bound, width is None, whole_layers)
-            level = self._select(children, host_slots, bound, width, whole_layers)
+                    left = self._left(state, gpu, step.host_slots)
+                    if gpu not in self._remote or left.part_end == self.problem.parts.first[left.slot_end]:
+                        self._finish(state, left, rest, step)
+                        self._branch(state, left, rest, step, children)
+            level = self._select(children, step)
+        return sorted(self._found, key=lambda entry: round(entry[0], 12))
+
+    def _confirm(self, time: float, runs: tuple[Run, ...], learns: bool) -> bool:
+        """Price each run exactly, and take the split if all fit."""
+        problem, host = self.problem, (runs[0].slot, runs[0].part)
+        fits = True
+        for run, role in problem.roles(runs, self.scope.pipeline) if self.scope.checked else ():
+            self._spend(1 if problem.is_priced(run, role, *host) else _PRICING_WORK)
+            if (headroom := problem.usage(run, role, *host).headroom_bytes) < 0:
+                if not learns:
+                    return False
+                self._room.learn(run.gpu, self._room.duty(run, role.first, role.stages, *host), problem.size(run) + headroom)
+                fits = False
+        if fits:
+            self.offer(runs, time)
+        return fits
 
     def _choices(self, state: _State) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Each GPU that can come before the placed ones, and the GPUs left after it."""
@@ -117,136 +145,97 @@ class Search:
                 seen.add(twin)
                 yield gpu, state.gpus[:at] + state.gpus[at + 1 :]
 
-    def _ends(self, state: _State) -> tuple[int, int]:
-        return (
-            (state.runs[0].slot, state.runs[0].part)
-            if state.runs
-            else (self.problem.slot_count, self.problem.parts.count)
-        )
+    def _left(self, state: _State, gpu: int, host_slots: int) -> Run:
+        """All that is unplaced, as if `gpu` took it."""
+        parts = self.problem.parts
+        ends = (state.runs[0].slot, state.runs[0].part) if state.runs else (self.problem.slot_count, parts.count)
+        return Run(gpu, host_slots, ends[0], parts.first[host_slots], ends[1])
 
-    def _children(
-        self,
-        state: _State,
-        gpu: int,
-        rest: tuple[int, ...],
-        host_slots: int,
-        bound: Bound,
-        exhaustive: bool,
-        whole: bool,
-    ) -> list[_State]:
-        problem, remote = self.problem, bool(self._gpus[gpu].remote)
-        slot_end, part_end = self._ends(state)
-        if not rest or (remote and part_end != problem.parts.first[slot_end]):
-            return []
+    def _branch(self, state: _State, left: Run, rest: tuple[int, ...], step: _Pass, children: list[_State]) -> None:
+        """Give the GPU the end of what is left, with other GPUs to come before it."""
+        problem, gpu, remote = self.problem, left.gpu, left.gpu in self._remote
         # A local GPU either has another before it, or is the one that stages, with only remote ones before it.
-        remotes = tuple(other for other in rest if self._gpus[other].remote)
-        variants = [(rest, state.needs_stager or not remote)] if remote or remotes != rest else []
+        remotes = tuple(other for other in rest if other in self._remote) if self._remote else ()
+        variants = [(rest, state.needs_stager or not remote)] if rest and (remote or remotes != rest) else []
         if remotes and not remote and problem.pins.required.isdisjoint(set(rest) - set(remotes)):
             variants.append((remotes, False))
-        whole_run = Run(gpu, host_slots, slot_end, problem.parts.first[host_slots], part_end)
-        drafts = problem.drafts(whole_run)
-        room = self._room.at_most[gpu] if exhaustive else self._room.likely(gpu, drafts=drafts)
-        faster = sum(self._likely[other] for other in rest if problem.speed.rates[other] < problem.speed.rates[gpu])
-        children = []
+        whole_layers, rates = step.whole_layers or remote, problem.speed.rates
+        faster_room = sum(self._likely[other] for other in rest if rates[other] < rates[gpu])
         for gpus, needs_stager in variants:
-
-            def child(run: Run, gpus: tuple[int, ...] = gpus, needs_stager: bool = needs_stager) -> float:
-                """Keeps `run` if it could lead to a better split, and returns its bound less its crossings."""
-                crossings = self._crossing_time(run)
-                time = state.time + problem.run_time(run) + crossings
-                least = time + bound(gpus, host_slots, run.slot, run.part)
-                if least < self.best_time * _TIE and (run.slot < slot_end or run.part < part_end or required):
-                    children.append(_State(least, time, gpus, needs_stager, (run, *state.runs)))
-                return least - crossings
-
-            required = gpu in problem.pins.required
-            if exhaustive:
-                self._spend(every_cut(problem, whole_run, room, faster, whole or remote, child, self.best_time))
-            else:
-                for run in likely_cuts(problem, whole_run, room, faster, whole or remote):
-                    child(run)
-        return children
-
-    def _select(
-        self, children: list[_State], host_slots: int, bound: Bound, width: int | None, whole: bool
-    ) -> list[_State]:
-        """The best children whose newest run really fits, one for each set of GPUs and cuts left."""
-        heapify(children)
-        kept: dict[object, _State] = {}
-        while children and len(kept) != width:
-            state = heappop(children)
-            run = state.runs[0]
-            key = (tuple(self.problem.likeness[gpu] for gpu in state.gpus), state.needs_stager, run.slot, run.part)
-            if key in kept or state.bound >= self.best_time * _TIE:
+            visit = partial(self._visit, state._replace(gpus=gpus, needs_stager=needs_stager), step, children)
+            if step.width is None:
+                room = self._room.at_most(gpu)
+                self._spend(every_cut(problem, left, room, faster_room, whole_layers, visit, self.best_time))
                 continue
-            stages = not state.needs_stager and not self._gpus[run.gpu].remote
-            short = self._shortfall(run, False, stages, host_slots, self.problem.parts.first[host_slots])
-            if short <= 0:
-                kept[key] = state
-            elif width and (smaller := self._shrink(run, short, whole or bool(self._gpus[run.gpu].remote))):
-                time = state.time + self._cost(smaller) - self._cost(run)
-                least = time + bound(state.gpus, host_slots, smaller.slot, smaller.part)
-                heappush(children, state._replace(bound=least, time=time, runs=(smaller, *state.runs[1:])))
-        return list(kept.values())
+            # Unless the order is given, a GPU that need not be full can come first and take the remainder.
+            partly = faster_room if problem.pins.ordered or gpu in problem.pins.required else 0
+            duty = self._room.duty(left, False, not needs_stager and not remote, step.host_slots, left.part)
+            room = self._room.likely(gpu, duty._replace(has_slots=True))
+            bare = room if whole_layers or len(problem.pins.gpus) < 2 else self._room.likely(gpu, Duty(has_slots=False))
+            for run in likely_cuts(problem, left, room, bare, partly, whole_layers):
+                visit(run)
 
-    def _shrink(self, run: Run, short: float, whole_layers: bool) -> Run | None:
-        parts = self.problem.parts
-        part = bisect_left(parts.sizes, parts.sizes[run.part] + short)
-        if not whole_layers and part <= run.part_end:
-            return run._replace(part=part)
-        if run.slot + 1 >= run.slot_end:
-            return None
-        return run._replace(slot=run.slot + 1, part=parts.first[run.slot + 1] if whole_layers else run.part_end)
+    def _visit(self, parent: _State, step: _Pass, children: list[_State], run: Run) -> float:
+        """Keeps `run` if it could lead to a better split. Returns its bound, less its own crossings."""
+        problem = self.problem
+        crossings = problem.crossing_time(run)
+        time = parent.time + problem.run_time(run) + crossings
+        least = time + step.bound(parent.gpus, step.host_slots, run.slot, run.part)
+        takes_some = run.slot < run.slot_end or run.part < run.part_end or run.gpu in problem.pins.required
+        if least < self.best_time * _TIE and takes_some:
+            children.append(_State(least, time, parent.gpus, parent.needs_stager, parent.certain, (run, *parent.runs)))
+        return least - crossings
 
-    def _finish(
-        self, state: _State, gpu: int, rest: tuple[int, ...], host_slots: int, exhaustive: bool, whole: bool
-    ) -> None:
-        """Make `gpu` the first: it takes every slot that is left, and as many parts as it can."""
-        problem, parts = self.problem, self.problem.parts
-        slot_end, part_end = self._ends(state)
-        remote, least_part = bool(self._gpus[gpu].remote), parts.first[host_slots]
-        if not problem.pins.required.isdisjoint(rest) or (
-            remote and (state.needs_stager or part_end != parts.first[slot_end])
-        ):
+    def _select(self, children: list[_State], step: _Pass) -> list[_State]:
+        """The best children that fit. Of those that leave the same, a later one is kept only while there is doubt."""
+        problem, kept, settled = self.problem, [], set()
+        host = (step.host_slots, problem.parts.first[step.host_slots])
+        for state in sorted(children):
+            run = state.runs[0]
+            key = (tuple(problem.likeness[gpu] for gpu in state.gpus), state.needs_stager, run.slot, run.part)
+            if key in settled:
+                continue
+            duty = self._room.duty(run, False, not state.needs_stager and run.gpu not in self._remote, *host)
+            surely, possibly = self._limits(run.gpu, duty, step)
+            if (size := problem.size(run)) <= possibly:
+                kept.append(state._replace(certain=state.certain and size <= surely))
+                if kept[-1].certain:
+                    settled.add(key)
+                if len(kept) == step.width:
+                    break
+        return kept
+
+    def _finish(self, state: _State, left: Run, rest: tuple[int, ...], step: _Pass) -> None:
+        """Make the GPU the first: it takes every slot that is left, and as many parts as it can."""
+        problem, parts, gpu, remote = self.problem, self.problem.parts, left.gpu, left.gpu in self._remote
+        if not problem.pins.required.isdisjoint(rest) or (remote and state.needs_stager):
             return
-        run = Run(gpu, host_slots, slot_end, least_part, part_end)
-        last_part = part_end if self._spills and not (whole or remote) else least_part
-        while run.part <= last_part:
-            self._spend(1)
-            short = problem.size(run) - (self._room.at_most[gpu] if exhaustive else self._likely[gpu])
-            if short <= 0:
-                time = state.time + self._cost(run) + problem.spill_time(gpu, host_slots, run.part)
-                if not problem.host_holds(host_slots, run.part):
+        last_part = left.part if self.scope.on_gpu or step.whole_layers or remote else left.part_end
+        roomiest = self._likely[gpu] if step.width and left.slot < left.slot_end else self._room.at_most(gpu)
+        run, short = left, problem.size(left) - roomiest
+        while (part := bisect_left(parts.sizes, parts.sizes[run.part] + short, run.part)) <= last_part:
+            run, short = Run(gpu, run.slot, run.slot_end, part, run.part_end), 1.0
+            self._spend(2)
+            time = state.time + problem.run_time(run) + problem.crossing_time(run) + problem.spill_time(gpu, run.slot, part)
+            if not problem.host_holds(run.slot, part):
+                return
+            if time >= self.best_time * _TIE:
+                if problem.speed.rates[gpu] < problem.speed.rates[CPU]:
                     return
-                if time >= self.best_time * _TIE:
-                    if problem.speed.rates[gpu] < problem.speed.rates[CPU]:
-                        return
-                elif (short := self._shortfall(run, True, not remote, host_slots, run.part)) <= 0:
-                    self.offer((run, *state.runs), time)
-                elif exhaustive:
-                    short = 0
-            run = run._replace(part=max(run.part + 1, bisect_left(parts.sizes, parts.sizes[run.part] + short)))
+                continue
+            surely, possibly = self._limits(gpu, self._room.duty(run, True, not remote, run.slot, part), step)
+            if (size := problem.size(run)) <= possibly:
+                self._found.append((time, (run, *state.runs)))
+            if size <= surely and problem.speed.rates[gpu] < problem.speed.rates[CPU]:
+                return
+            short = max(1.0, size - possibly)
 
-    def _cost(self, run: Run) -> float:
-        return self.problem.run_time(run) + self._crossing_time(run)
-
-    def _crossing_time(self, run: Run) -> float:
-        """Each layer that `run` is the first to take from, and does not take whole, sends a token there and back."""
-        parts = self.problem.parts
-        untouched = min(parts.layers_below[run.slot_end], parts.layers_down[run.part_end])
-        whole_from = min(untouched, max(parts.layers_below[run.slot], parts.layers_up[run.part]))
-        return 2 * GPU_HOP * (whole_from - min(parts.layers_below[run.slot], parts.layers_down[run.part]))
-
-    def _shortfall(self, run: Run, first: bool, stages: bool, host_slots: int, host_parts: int) -> float:
-        drafts = self.problem.drafts(run)
-        if not self.scope.checked:
-            spills = host_parts > self.problem.parts.first[host_slots]
-            return self.problem.size(run) - self._room.likely(run.gpu, first, drafts, host_slots * first, spills)
-        self._spend(_CHECK_WORK)
-        role = Role(first, stages, drafts, not host_slots, self.scope.pipeline)
-        return -self.problem.usage(run, role, host_slots, host_parts).headroom_bytes
+    def _limits(self, gpu: int, duty: Duty, step: _Pass) -> tuple[float, float]:
+        if step.width is None:
+            return self._room.bounds(gpu, duty)
+        return (self._room.likely(gpu, duty),) * 2
 
     def _spend(self, work: int) -> None:
-        self.work_left -= work
-        if self.work_left < 0:
-            raise OutOfWorkError
+        self._work_left -= work
+        if self._work_left < 0:
+            raise _OutOfWorkError

@@ -33,7 +33,7 @@ def quick_split(problem: Problem, on_gpu: bool, checked: bool = True) -> tuple[R
     search = Search(problem, Scope(on_gpu, checked=checked))
     search.narrow(1, whole_layers=True, tries=1)
     if problem.parts.count and not (on_gpu and search.best):
-        search.narrow(2 if on_gpu else 1, whole_layers=False, tries=1)
+        search.narrow(2 if on_gpu and len(pins.gpus) <= 4 else 1, whole_layers=False, tries=1)
     return search.best
 
 
@@ -92,7 +92,7 @@ def _pipelined(problem: Problem, runs: tuple[Run, ...]) -> tuple[Run, ...] | Non
         return runs
     if problem.pins.shares:
         return None
-    search = Search(problem, Scope(on_gpu=True, whole_layers=True, pipeline=True))
+    search = Search(problem, Scope(on_gpu=True, pipeline=True))
     search.best_time = problem.speed.decode_time(problem.placement(runs)) * (1 + 1e-6)
     search.narrow(3, whole_layers=True, tries=1)
     return search.best and _balance(problem, search.best, pipeline=True)
@@ -120,7 +120,7 @@ def _interchangeable(problem: Problem, runs: tuple[Run, ...]) -> bool:
 
 def _proportional(problem: Problem, gpus: list[int], host_slots: int) -> tuple[Run, ...]:
     """Whole layers in proportion to each GPU's room."""
-    room, first, end = Room(problem, False), problem.parts.first, problem.slot_count
+    room, first, end = Room(problem), problem.parts.first, problem.slot_count
     rooms = [max(1.0, room.likely(gpu)) for gpu in gpus]
     sizes = [problem.size(Run(0, host_slots, slot, first[host_slots], first[slot])) for slot in range(end + 1)]
     middles = [(sizes[slot] + sizes[slot + 1]) / 2 for slot in range(end)]

@@ -51,7 +51,7 @@ def _delta_net(g: Builder, x: Node) -> Node:
     state = _state(g, 1)
     mixed = g.map(_convolve(g, window, "ssm_conv1d"))
     query, key = (g.op(g.floats(key_width), mixed.view(g.floats(key_width))) for _ in range(2))
-    gates = []
+    gates: list[Node] = []
     for stem in ("ssm_alpha", "ssm_beta", "ssm_ba"):
         if g.has(stem):
             gate = g.project(x, stem).view()
