@@ -64,6 +64,10 @@ class BackendLog:
             self.errors.append(text)
         if match := _TASK.search(text):
             (self.busy_slots.add if match[2] == "processing task" else self.busy_slots.discard)(match[1])
+        elif "updating prompt cache" in text:  # it reads the devices before the task counts as started
+            self.busy_slots.add("prompt cache")
+        elif "prompt cache update took" in text:
+            self.busy_slots.discard("prompt cache")
         elif "all slots are idle" in text:
             self.busy_slots.clear()
         elif "constructing llama_context" in text:

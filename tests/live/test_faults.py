@@ -88,7 +88,7 @@ def test_vram_taken_while_serving_is_named_and_restart_comes_back(machine, zoo, 
 
 
 def test_a_card_with_twice_the_overhead_is_planned_again_and_remembered(machine, zoo):
-    box, model = machine("4090:12000"), zoo(FILLS_A_3060)
+    box, model = machine("4090"), zoo("qwen3-32b-Q4_K_M")
     first = box.ggplan("plan", model, "--json").json
     extra = first["devices"][0]["overhead_bytes"] // MiB
     before_each_load(box, f"sleep 600 & {hold('$!', extra)}")  # a child of the backend counts as the backend

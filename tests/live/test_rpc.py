@@ -2,6 +2,7 @@
 
 import signal
 
+import httpx
 import pytest
 
 from ggplan.units import MiB
@@ -35,7 +36,7 @@ def test_a_split_over_two_cpu_servers_gives_the_text_of_one_machine(machine, smo
 
 
 def test_simulated_cards_behind_servers_hold_what_was_planned(machine, zoo):
-    endpoints = ",".join(machine(cards).rpc_server()[0] for cards in ("4060:6500", "3060:10000,t4:13500"))
+    endpoints = ",".join(machine(cards).rpc_server()[0] for cards in ("4060:5800", "3060:10000,t4:13500"))
     run = machine("4060:7000").run(zoo("llama-3.2-3b-Q8_0"), "--rpc", endpoints, "--gpu-only", "-c", 2048)
     plan = run.ready()
     assert len({device["endpoint"] for device in plan["devices"]} - {None}) == 2
@@ -66,7 +67,7 @@ def test_a_server_that_freezes_under_a_request_is_named(machine, smollm2):
     run = machine().run(smollm2, "--rpc", endpoints, *OVER_TWO, "-b", 32, "--hang-timeout", 3)
     run.ready()
     process.send_signal(signal.SIGSTOP)
-    with pytest.raises(Exception, match=r"disconnected|reset"):
+    with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
         run.post("/v1/completions", prompt="Hello", max_tokens=4)
     assert run.wait() == 4
     assert "hung" in run.err

@@ -149,6 +149,15 @@ def test_an_adapter_is_applied(machine, smollm2, tmp_path, backend):
         assert (" 5, 6" in reply.text) is still_counts
 
 
+def test_a_draft_model_is_served_and_counted(machine, zoo):
+    flags = (zoo("llama-3.1-8b-Q4_K_M"), "-md", zoo("llama-3.2-3b-Q8_0"), "-c", 2048, "--gpu-only")
+    run = machine("3090").run(*flags, "--verify")
+    assert_buffers_match(run.ready())
+    refused = machine("3090").run(*flags, "--backend", "python")
+    assert refused.wait() == 4
+    assert "a draft model" in refused.err
+
+
 @both_backends
 def test_cpu_takes_no_vram_on_a_cuda_build(machine, smollm2, backend):
     box = machine("4060ti")
@@ -174,7 +183,8 @@ def test_a_saved_plan_is_replayed_until_the_memory_differs(machine, zoo, tmp_pat
     box, path = machine("3060,4090,3090"), tmp_path / "plan.json"
     saved = box.ggplan("plan", zoo("llama-3.3-70b-Q4_K_M"), "-c", 2048, "--json", "--save", path).json
     run = box.run("--plan", path)
-    assert run.ready()["llama_server"] == saved["llama_server"]
+    replayed, planned = run.ready()["llama_server"], saved["llama_server"]
+    assert replayed == {"args": [*planned["args"], "--threads", "1"], "env": planned["env"]}
     run.stop()
     box.take(1, 12_000)
     refused = box.run("--plan", path)

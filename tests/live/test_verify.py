@@ -6,7 +6,7 @@ from ggplan.units import MiB
 @pytest.mark.parametrize("backend", ["llama-server", "python"])
 def test_the_dry_run_gives_the_sizes_of_the_real_load(machine, zoo, backend):
     box = machine("3060,3090")
-    flags = (zoo("gemma-3-27b-Q4_K_M"), "-c", 16384, "-np", 2, "-kvu", "-ngl", "all", "-ts", "45,18")
+    flags = (zoo("gemma-3-27b-Q4_K_M"), "-c", 16384, "-np", 2, "-kvu", "-ngl", 60, "-ts", "42,18")
     plan = box.ggplan("plan", *flags, "--verify", "--backend", backend, "--json").json
     assert plan["confidence"] == "measured"
     assert max(peak for path in box.state.iterdir() for _, peak in box.held(path.name)) < 600 * MiB  # no allocation
