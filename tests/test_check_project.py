@@ -1,5 +1,6 @@
 """ggplan.toml, and several models on one rig."""
 
+import os
 import re
 from collections import Counter
 
@@ -156,7 +157,23 @@ def test_spare_memory_is_shared_among_free_contexts(shared):
     assert first > 32768 and second == pytest.approx(first, rel=0.05)
 
 
+def test_prompt_caches_share_the_ram_that_is_left(shared):
+    model = ("llama-3.2-3b-Q8_0", "context = 4096")
+    hosts = [entry["plan"]["host"] for entry in shared("3090", "12GiB", a=model, b=model).values()]
+    assert all(host["prompt_cache_bytes"] > 2 * GiB and host["headroom_bytes"] >= 0 for host in hosts)
+
+
+def test_many_deployments_give_the_same_report_on_any_number_of_cores(project, monkeypatch):
+    entries = (
+        f"[deployments.d{n}]\nmodel = 'models/small.gguf'\nalone = true\ncontext = {256 * n}\n" for n in range(1, 12)
+    )
+    text = PROJECT + "".join(entries) + "args = '-dev CUDA7'"
+    spread = project(text, "--json")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    assert spread == project(text, "--json") and spread.json["counts"]["passed"] == 11
+
+
 def test_host_ram_is_shared_too(shared):
     model = ("qwen3-32b-Q4_K_M", "args = '--cpu -c 4096'")
     assert {entry["status"] for entry in shared("3060", "48GiB", a=model, b=model).values()} == {"passed"}
-    assert "failed" in {entry["status"] for entry in shared("3060", "30GiB", a=model, b=model).values()}
+    assert [entry["status"] for entry in shared("3060", "30GiB", a=model, b=model).values()] == ["passed", "failed"]

@@ -5,6 +5,11 @@ from ggplan.solver.plan import Plan
 from ggplan.units import format_size
 
 
+def runs(plan: Plan) -> bool:
+    """It fits, with no weights left to be read from disk."""
+    return plan.fits and not plan.host.paged_bytes
+
+
 def least_headroom(plan: Plan) -> tuple[str, int]:
     """The tightest GPU and its headroom; the host's, if no GPU is used."""
     rooms = [(device.name, device.headroom_bytes) for device in plan.devices]

@@ -16,7 +16,7 @@ _MOST = 3
 
 
 def hints(job: Job, plan: Plan) -> tuple[str, ...]:
-    if not job.deployment.expect.fits:
+    if not job.deployment.expect.fits or job.deployment.settings.rpc:  # each try would ask the servers again
         return ()
     passing: list[list[str]] = []
     for flags in _for_a_server(job, plan) if job.deployment.server else _for_ggplan(job, plan):
@@ -56,5 +56,6 @@ def _for_ggplan(job: Job, plan: Plan) -> list[list[str]]:
 
 def _passes_with(job: Job, flags: list[str]) -> bool:
     with suppress(GgplanError):
-        return not job.failures(job.plan(job.deployment.rig, read_flags(flags, job.deployment.settings)))
+        settings = read_flags(flags, job.deployment.settings)
+        return settings != job.deployment.settings and not job.failures(job.plan(job.deployment.rig, settings))
     return False

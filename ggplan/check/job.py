@@ -23,7 +23,7 @@ class Job:
         rig = with_free(rig, lambda free, _: max(0, free))
         if server is None:
             return self._solve(rig, settings)
-        return price_server(self._solve, self.workload.model, rig, settings, server)
+        return price_server(self._solve, self.workload, rig, settings, server)
 
     def failures(self, plan: Plan) -> list[str]:
         expect = self.deployment.expect

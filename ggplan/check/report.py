@@ -15,6 +15,7 @@ SCHEMA = 1
 STATUSES = ("passed", "failed", "error", "skipped")
 Document = dict[str, Any]
 _PARTS = ("weights_bytes", "cache_bytes", "compute_bytes", "overhead_bytes")
+_MOST_NAMED = 5
 _VERDICTS = {"passed": "pass", "failed": "FAIL", "error": "ERROR", "skipped": "skip"}
 
 
@@ -107,8 +108,11 @@ def summary(report: Document) -> str:
 
 def details(entry: Document) -> list[str]:
     """What a reader needs to act on an entry that did not pass."""
-    shared = [f"It shares {entry['rig']} with {', '.join(entry['beside'])}."] * (entry["status"] == "failed")
-    return [*entry["messages"], *(shared if entry["beside"] else ()), *entry["hints"]]
+    lines, beside = [*entry["messages"], *entry["hints"]], entry["beside"]
+    if beside and entry["status"] == "failed":
+        others = ", ".join(beside) if len(beside) <= _MOST_NAMED else f"{len(beside)} other deployments"
+        lines.append(f"It shares {entry['rig']} with {others}. They are planned as loaded at once.")
+    return lines
 
 
 def warnings(report: Document) -> list[str]:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ggplan.api import plan_workload
+from ggplan.check.cores import map_on_cores
 from ggplan.check.deployment import Deployment, Lineup
 from ggplan.check.hints import hints
 from ggplan.check.job import Job
+from ggplan.check.rpc_servers import with_named_servers
 from ggplan.check.together import plan_together
 from ggplan.errors import GgplanError, ModelError, UsageError
 from ggplan.hardware.rig import Rig
@@ -22,7 +24,7 @@ Status = Literal["passed", "failed", "error", "skipped"]
 _MODEL_FIELDS = ("model", "hf_repo", "hf_file", "hf_token", "offline")
 _COMPANION_FIELDS = ("mmproj", "mmproj_auto", "draft_model", "spec_type", "loras")
 _FETCHES_AT_ONCE = 8
-_MOST_WITH_HINTS = 3  # each takes many solves
+_MOST_WITH_HINTS = 5  # hints take many solves, and more failures than this tend to share one cause
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,21 @@ def run_checks(lineups: Sequence[Lineup], *, verify: bool = False, backend: str 
         raise UsageError("--verify loads one model at a time, and some here are planned together. Verify each alone.")
     opened = _open_all(list(deployments.values()))
     results = {name: entry for name, entry in opened.items() if isinstance(entry, Result)}
-    explained = 0
-    for lineup in lineups:
-        jobs = [job for member in lineup if isinstance(job := opened[member.name], Job)]
-        found = (
-            _check_together(jobs, backend) if len(jobs) > 1 else [_check_alone(job, verify, backend) for job in jobs]
-        )
-        if len(jobs) == 1 and found[0].plan and found[0].failures and explained < _MOST_WITH_HINTS:
-            found, explained = [replace(found[0], hints=hints(jobs[0], found[0].plan))], explained + 1
+    teams = [[job for member in lineup if isinstance(job := opened[member.name], Job)] for lineup in lineups]
+
+    def check(jobs: list[Job]) -> list[Result]:
+        return _check_together(jobs, backend) if len(jobs) > 1 else [_check_alone(job, verify, backend) for job in jobs]
+
+    # A dry run takes the GPUs, and an RPC server answers one client at a time.
+    in_turn = verify or any(deployment.settings.rpc for deployment in deployments.values())
+    for found in map(check, teams) if in_turn else map_on_cores(check, teams):
         for result in found:
             name = result.deployment.name
             results[name] = max(results.get(name, result), result, key=_severity)
+    failed = [(name, result.plan) for name, result in results.items() if result.failures and not result.beside]
+    for name, plan in failed if len(failed) <= _MOST_WITH_HINTS else ():
+        if plan and isinstance(job := opened[name], Job):
+            results[name] = replace(results[name], hints=hints(job, plan))
     return [results[name] for name in deployments]
 
 
@@ -106,16 +112,7 @@ def _job(deployment: Deployment, opened: Workload | GgplanError) -> Job | Result
 
 
 def _rig_for(jobs: list[Job], backend: str | None) -> Rig:
-    """Their rig, with the devices of any RPC server that they name and that it does not describe."""
-    rig = jobs[0].deployment.rig
-    described = {gpu.remote.endpoint for gpu in rig.gpus if gpu.remote}
-    named = (endpoint for job in jobs if not job.deployment.settings.cpu for endpoint in job.deployment.settings.rpc)
-    if unknown := [endpoint for endpoint in named if endpoint not in described]:
-        from ggplan.backend.engine import open_engine
-        from ggplan.backend.rpc import with_remote_devices
-
-        return with_remote_devices(rig, unknown, open_engine(backend))
-    return rig
+    return with_named_servers(jobs[0].deployment.rig, [job.deployment.settings for job in jobs], backend)
 
 
 def _check_alone(job: Job, verify: bool, backend: str | None) -> Result:

@@ -5,18 +5,15 @@ free. It counts only its buffers, and it leaves the placement alone once -ngl, -
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 from ggplan.check.deployment import StockServer
-from ggplan.check.sharing import usage_on
+from ggplan.check.server_meter import Meter
 from ggplan.hardware.rig import Rig
 from ggplan.memory.overhead import context_bytes
-from ggplan.model.model import Model
+from ggplan.model.model import Workload
 from ggplan.settings import ALL_LAYERS, Override, Settings
-from ggplan.solver.plan import Plan
 from ggplan.units import MiB
 
 _EXPERTS = r"ffn_(up|down|gate_up|gate)_(ch|)exps"
@@ -37,13 +34,12 @@ Layout = tuple[_Share, ...]
 
 
 class Fitter:
-    def __init__(
-        self, price: Callable[[Settings], Plan], model: Model, rig: Rig, settings: Settings, server: StockServer
-    ) -> None:
-        self._price, self._asked, self._server = cache(price), settings, server
+    def __init__(self, workload: Workload, rig: Rig, settings: Settings, server: StockServer) -> None:
+        self._meter, self._asked, self._server = Meter(workload, rig, settings), settings, server
+        model = workload.model
         self._names = settings.devices or ()
         self._gpus = [rig.gpus[rig.device_names.index(name)] for name in self._names]
-        self._slots = model.number("block_count") + 1
+        self._slots = self._meter.slots
         self._trained = model.number("context_length")
         self._has_experts = model.number("expert_count") > 0
         self._streams = 1 if settings.kv_unified or not isinstance(settings.parallel, int) else settings.parallel
@@ -56,29 +52,29 @@ class Fitter:
             free - target for free, target in zip(self._free or [rig.host.total_bytes], targets, strict=False)
         ]
 
-    def run(self) -> tuple[Plan, list[str]]:
-        """The plan, and what --fit changed to reach it."""
+    def run(self) -> tuple[Settings, list[str]]:
+        """The settings with the context and the placement pinned, and what --fit changed to reach them."""
         asked, server = self._asked, self._server
         longest = self._trained * (self._streams if server.fit else 1)
         layers = ALL_LAYERS if asked.gpu_layers is None else asked.gpu_layers
         settings = replace(asked, context=asked.context or longest, gpu_layers=layers if self._names else 0)
         settings = self._split_by_free_memory(settings)
         if not server.fit or self._meets_targets(settings):
-            return self._price(settings), []
+            return settings, []
 
         changes = []
         if asked.context is None and (context := self._shorter_context(settings, longest)) < longest:
             settings = replace(settings, context=context)
             changes.append(f"Its --fit cuts the context from {longest:,} to {context:,}.")
             if len(self._names) < 2 and context > server.fit_context * self._streams:
-                return self._price(settings), changes
+                return settings, changes
         placed = asked.gpu_layers is not None or (asked.tensor_split and len(self._names) > 1)
         if placed or asked.overrides or asked.n_cpu_moe or asked.n_cpu_ffn:
-            return self._price(settings), [*changes, "Its --fit moves no layer, since the command places them."]
+            return settings, [*changes, "Its --fit moves no layer, since the command places them."]
         if self._names:
             settings = self._with_layout(settings, self._place(settings))
             changes.append("Its --fit places the layers.")
-        return self._price(settings), changes
+        return settings, changes
 
     def _split_by_free_memory(self, settings: Settings) -> Settings:
         if not self._names:
@@ -87,12 +83,12 @@ class Fitter:
         by_memory = tuple(float(max(1, free // MiB)) for free in self._free)
         return replace(settings, tensor_split=(1.0,) if len(given) == 1 else given if any(given) else by_memory)
 
+    def _buffers_on(self, settings: Settings, gpu: int) -> int:
+        usage = self._meter.device(settings, gpu)
+        return usage.used_bytes - usage.overhead_bytes
+
     def _buffers(self, settings: Settings) -> list[int]:
-        plan = self._price(settings)
-        if not self._names:
-            return [plan.host.weights_bytes + plan.host.cache_bytes + plan.host.compute_bytes]
-        usages = [usage_on(plan, gpu) for gpu in self._gpus]
-        return [usage.used_bytes - usage.overhead_bytes if usage else 0 for usage in usages]
+        return [self._buffers_on(settings, gpu) for gpu in range(len(self._gpus))] or [self._meter.host_bytes(settings)]
 
     def _meets_targets(self, settings: Settings) -> bool:
         return all(used <= room for used, room in zip(self._buffers(settings), self._limits, strict=True))
@@ -103,7 +99,7 @@ class Fitter:
         if at_longest <= room or longest <= shortest:
             return longest
         if len(self._names) > 1:  # it allows for the part of a layer that each GPU cannot use
-            weights = sum(device.weights_bytes for device in self._price(settings).devices)
+            weights = sum(self._meter.device(settings, gpu).weights_bytes for gpu in range(len(self._gpus)))
             layer = weights // max(1, min(settings.gpu_layers or 0, self._slots - 1))
             room -= (len(self._names) + 1) * layer // (6 if self._has_experts else 2)
         at_shortest = sum(self._buffers(replace(settings, context=shortest)))
@@ -127,8 +123,8 @@ class Fitter:
         return replace(settings, gpu_layers=total, tensor_split=split, overrides=tuple(overrides))
 
     def _holds(self, settings: Settings, layout: Layout, *gpus: int) -> bool:
-        used = self._buffers(self._with_layout(settings, layout))
-        return all(used[gpu] <= self._limits[gpu] for gpu in gpus if gpu < len(used))
+        trial = self._with_layout(settings, layout)
+        return all(self._buffers_on(trial, gpu) <= self._limits[gpu] for gpu in gpus if gpu < len(layout))
 
     def _fullest(self, settings: Settings, gpu: int, candidates: list[Layout]) -> Layout:
         """The last of `candidates` that `gpu` holds; the first is taken on trust."""

@@ -11,7 +11,7 @@ from ggplan.hardware.rig import Gpu, Rig
 from ggplan.hardware.visibility import visible_gpus
 from ggplan.memory.overhead import context_bytes
 from ggplan.memory.usage import DeviceUsage
-from ggplan.model.model import Model
+from ggplan.model.model import Workload
 from ggplan.settings import Settings
 from ggplan.solver.plan import Plan
 from ggplan.units import format_size
@@ -21,7 +21,7 @@ _CACHE_RAM_MIB, _CHECKPOINTS = 8192, 32
 
 
 def price_server(
-    price: Callable[[Rig, Settings], Plan], model: Model, rig: Rig, settings: Settings, server: StockServer
+    price: Callable[[Rig, Settings], Plan], workload: Workload, rig: Rig, settings: Settings, server: StockServer
 ) -> Plan:
     seen, notes = _as_the_server_sees(rig, settings, server.cuda_env)
     pinned = replace(_with_server_defaults(settings), devices=_devices(seen, settings), split_mode="layer", main_gpu=0)
@@ -29,7 +29,8 @@ def price_server(
         pinned = replace(pinned, margin=tuple(settings.margin[rig.gpus.index(gpu)] for gpu in seen.gpus))
     if settings.split_mode in ("row", "tensor"):
         pinned = replace(pinned, split_mode=settings.split_mode)  # for the planner to refuse by name
-    plan, changes = Fitter(lambda trial: price(seen, trial), model, seen, pinned, server).run()
+    pinned, changes = Fitter(workload, seen, pinned, server).run()
+    plan = price(seen, pinned)
     if plan.workload.draft and settings.draft_devices is None and len(plan.devices) > 1:
         notes.append("llama-server spreads the draft over the GPUs, and it is priced on one. Give -devd to be exact.")
     if settings.devices is None and not settings.cpu:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from ggplan.check.assertions import runs
 from ggplan.hardware.rig import Gpu, Rig
 from ggplan.memory.usage import DeviceUsage
 from ggplan.solver.plan import Plan
@@ -17,8 +18,8 @@ def usage_on(plan: Plan, gpu: Gpu) -> DeviceUsage | None:
 
 
 def held_on(plans: Collection[Plan], gpu: Gpu | None) -> int:
-    """What `plans` take of `gpu`, or of the host for None. A plan that does not fit never loads, and takes nothing."""
-    loaded = [plan for plan in plans if plan.fits]
+    """What `plans` take of `gpu`, or of the host for None. One that fails by itself does not fail the others too."""
+    loaded = [plan for plan in plans if runs(plan)]
     if gpu is None or (gpu.integrated and not gpu.remote):
         return sum(plan.host.used_bytes for plan in loaded)
     return sum(usage.used_bytes for plan in loaded if (usage := usage_on(plan, gpu)))

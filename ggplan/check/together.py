@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, permutations
+from itertools import permutations
 
+from ggplan.check.assertions import runs
 from ggplan.check.job import Job
 from ggplan.check.sharing import held_on, left_by, seen_on, usage_on, with_free
 from ggplan.hardware.rig import Gpu, Rig
@@ -11,7 +12,7 @@ from ggplan.settings import Settings
 from ggplan.solver.plan import Plan
 
 LEAST_CONTEXT = 4096
-_MOST_PLACEMENTS = 96  # bounds the search over orders: all of them for up to four models
+_MOST_REORDERED = 4  # every order of this many models is tried; of more, only the likeliest
 _KEPT_SPEED = 0.5  # a longer context is judged at a greater depth, so it is slower even on the same devices
 
 Plans = dict[Job, Plan]
@@ -20,12 +21,13 @@ Plans = dict[Job, Plan]
 def plan_together(jobs: Sequence[Job], rig: Rig) -> Plans:
     """Each plan's headroom is what remains once all of them are loaded."""
     best: Plans = {}
-    for order in islice(_orders(jobs), max(1, _MOST_PLACEMENTS // len(jobs))):
-        plans = _place_in_order(order, rig)
+    for order in _orders(jobs):
+        placed = _place_in_order(order, rig)
+        plans = _settled({job: _without_prompt_cache(plan) for job, plan in placed.items()}, rig)
+        if not _failing(plans):
+            return _share_the_rest(plans, placed, rig)
         if not best or _failing(plans) < _failing(best):
             best = plans
-        if not _failing(best):
-            return _share_the_rest(best, rig)
     return best
 
 
@@ -40,7 +42,7 @@ def _orders(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
             -job.workload.model.weights_bytes,
         ),
     )
-    return ((*stock, *order) for order in permutations(free))
+    return ((*stock, *order) for order in (permutations(free) if len(free) <= _MOST_REORDERED else [free]))
 
 
 def _failing(plans: Plans) -> int:
@@ -60,10 +62,10 @@ def _place_in_order(order: Sequence[Job], rig: Rig) -> Plans:
         else:
             roomy = with_free(left, lambda free, gpu: free - _reserve(order, gpu))
             plan = job.plan(roomy, _least(job))
-            if not plan.fits and roomy != left:
+            if not runs(plan) and roomy != left:
                 plan = job.plan(left, _least(job))
-        plans[job], left = plan, left_by(left, [plan])
-    return _settled(plans, rig)
+        plans[job], left = plan, left_by(left, [_without_prompt_cache(plan)])
+    return plans
 
 
 def _least(job: Job) -> Settings:
@@ -71,26 +73,39 @@ def _least(job: Job) -> Settings:
     if settings.parallel == "max":
         settings = replace(settings, parallel=1)
     settings = job.at_least_context(settings, LEAST_CONTEXT)
+    if settings.cache_ram is None and settings.ctx_checkpoints is None:
+        return settings
     return replace(settings, cache_ram=settings.cache_ram or 0, ctx_checkpoints=settings.ctx_checkpoints or 0)
+
+
+def _without_prompt_cache(plan: Plan) -> Plan:
+    """A prompt cache that ggplan sized takes whatever RAM is free, so it yields to the next model."""
+    if plan.settings.cache_ram is not None:
+        return plan
+    launch = replace(plan.launch, cache_ram=0, ctx_checkpoints=0)
+    return replace(plan, launch=launch, host=replace(plan.host, prompt_cache_bytes=0))
 
 
 def _settled(plans: Plans, rig: Rig) -> Plans:
     left = left_by(rig, plans.values())
-    return {job: seen_on(plan, _given_back(left, plan)) if plan.fits else plan for job, plan in plans.items()}
+    return {job: seen_on(plan, _given_back(left, plan)) if runs(plan) else plan for job, plan in plans.items()}
 
 
 def _given_back(left: Rig, plan: Plan) -> Rig:
     return with_free(left, lambda free, gpu: max(0, free + held_on([plan], gpu)))
 
 
-def _share_the_rest(plans: Plans, rig: Rig) -> Plans:
-    waiting = [job for job, plan in plans.items() if not job.deployment.server and plan.fits]
+def _share_the_rest(plans: Plans, placed: Plans, rig: Rig) -> Plans:
+    """`placed` are the same plans with their prompt caches, which save a solve where nothing else can grow."""
+    waiting = [job for job, plan in plans.items() if not job.deployment.server and runs(plan)]
     while waiting:
         job = waiting[0]
-        grown = job.plan(_fair_share(plans, waiting, rig))
+        share, grown = _fair_share(plans, waiting, rig), placed[job]
+        if grown.settings != job.deployment.settings or grown.host.used_bytes > share.host.free_bytes:
+            grown = job.plan(share)
         trial = _settled(plans | {job: grown}, rig)
         fast = grown.speed.decode.estimate >= _KEPT_SPEED * plans[job].speed.decode.estimate
-        if grown.fits and fast and grown.on_gpu >= plans[job].on_gpu and not _failing(trial):
+        if runs(grown) and fast and grown.on_gpu >= plans[job].on_gpu and not _failing(trial):
             plans = trial
         waiting.pop(0)
     return plans

@@ -34,7 +34,7 @@ def execute(options: argparse.Namespace) -> int:
     rig = rig_of(options)
     found = survey(names[0], rig, settings)
     choice, rule = recommend(found.candidates)
-    notes = [*(choice.plan.warnings if choice else rig.notes), *map(str, found.unusable.values())]
+    notes = [*(choice.plan.warnings if choice else rig.notes), *map(str, found.unusable)]
     if choice and (poor := caution(choice, found.candidates)):
         notes.append(poor)
     if len({(c.plan.model.architecture, c.plan.model.number("block_count")) for c in found.candidates}) > 1:

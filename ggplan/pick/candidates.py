@@ -6,6 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ggplan.api import plan_workload
+from ggplan.check.assertions import runs
+from ggplan.check.cores import map_on_cores
+from ggplan.check.rpc_servers import with_named_servers
 from ggplan.errors import GgplanError, ModelError
 from ggplan.hardware.rig import Rig
 from ggplan.model.model import Workload
@@ -37,7 +40,7 @@ class Candidate(NamedTuple):
 
     @property
     def runs(self) -> bool:
-        return self.plan.fits and not self.plan.host.paged_bytes
+        return runs(self.plan)
 
     @property
     def on_gpu(self) -> bool:
@@ -47,30 +50,37 @@ class Candidate(NamedTuple):
 class Survey(NamedTuple):
     source: str
     candidates: list[Candidate]  # smallest first
-    unusable: dict[str, ModelError]  # by path
+    unusable: list[ModelError]
 
 
 def survey(name: str, rig: Rig, settings: Settings) -> Survey:
     with Catalog(settings) as catalog:
         repository = catalog.repository(name)
         paths = require_models(repository.paths, repository.name)
-        labels, found = _labels(paths), Survey(repository.name, [], {})
         pool = ThreadPoolExecutor(_FETCHES_AT_ONCE)
         try:
-            opening = {path: pool.submit(_open, catalog, repository, path, settings) for path in paths}
-            for path, future in opening.items():  # each is planned while the later ones are still being fetched
-                try:
-                    plan, longest = _plan(future.result(), rig, settings)
-                    found.candidates.append(Candidate(labels[path], path, repository.flags_for(path), plan, longest))
-                    rig = plan.rig if settings.rpc else rig  # so that the RPC servers are asked once
-                except ModelError as error:
-                    found.unusable[path] = error
+            opened = dict(
+                zip(paths, pool.map(lambda path: _open(catalog, repository, path, settings), paths), strict=True)
+            )
         finally:
             pool.shutdown(cancel_futures=True)
-    if not found.candidates:
-        raise found.unusable[paths[0]]
-    found.candidates.sort(key=lambda candidate: candidate.weights_bytes)
-    return found
+    labels, rig = _labels(paths), with_named_servers(rig, [settings], None)
+
+    def weigh(path: str) -> Candidate | ModelError:
+        workload = opened[path]
+        if isinstance(workload, ModelError):
+            return workload
+        try:
+            return Candidate(labels[path], path, repository.flags_for(path), *_plan(workload, rig, settings))
+        except ModelError as error:
+            return error
+
+    outcomes = map_on_cores(weigh, paths)
+    candidates = [outcome for outcome in outcomes if isinstance(outcome, Candidate)]
+    unusable = [outcome for outcome in outcomes if isinstance(outcome, ModelError)]
+    if not candidates:
+        raise unusable[0]
+    return Survey(repository.name, sorted(candidates, key=lambda candidate: candidate.weights_bytes), unusable)
 
 
 def _labels(paths: Sequence[str]) -> dict[str, str]:
@@ -82,10 +92,13 @@ def _labels(paths: Sequence[str]) -> dict[str, str]:
     return {path: path for path in paths}
 
 
-def _open(catalog: Catalog, repository: Repository, path: str, settings: Settings) -> Workload:
-    if repository.flags_for(path)[0] == "-hf":
-        return add_companions(catalog.with_siblings(repository, path), settings)
-    return add_companions(Workload(repository.open(path)), settings)  # only -hf loads a projector unasked
+def _open(catalog: Catalog, repository: Repository, path: str, settings: Settings) -> Workload | ModelError:
+    try:
+        by_hf = repository.flags_for(path)[0] == "-hf"  # nothing else loads a projector unasked
+        found = catalog.with_siblings(repository, path) if by_hf else Workload(repository.open(path))
+        return add_companions(found, settings)
+    except ModelError as error:
+        return error
 
 
 def _plan(workload: Workload, rig: Rig, settings: Settings) -> tuple[Plan, int]:
@@ -93,11 +106,11 @@ def _plan(workload: Workload, rig: Rig, settings: Settings) -> tuple[Plan, int]:
     default = min(DEFAULT_CONTEXT, workload.model.number("context_length")) * sequences
     wanted = replace(settings, context=default if settings.context is None else settings.context)
     plan = plan_workload(workload, rig, wanted, advise=False)
-    if not plan.rig.gpus or settings.cpu:
+    if not rig.gpus or settings.cpu:
         return plan, 0
     try:
         stretched = replace(settings, context="max", parallel=plan.parallel, gpu_only=True)
-        longest = plan_workload(workload, plan.rig, stretched, advise=False)
+        longest = plan_workload(workload, rig, stretched, advise=False)
     except GgplanError:  # the flags pin something to the host
         return plan, 0
     return plan, longest.sequence_context if longest.fits else 0

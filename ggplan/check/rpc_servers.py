@@ -1,0 +1,18 @@
+"""Asks RPC servers for their devices once, ahead of the many plans that will use them."""
+
+from collections.abc import Iterable
+
+from ggplan.hardware.rig import Rig
+from ggplan.settings import Settings
+
+
+def with_named_servers(rig: Rig, users: Iterable[Settings], backend: str | None) -> Rig:
+    """`rig` with the devices of each server that an --rpc of `users` names, and that it does not describe."""
+    described = {gpu.remote.endpoint for gpu in rig.gpus if gpu.remote}
+    unknown = [endpoint for user in users if not user.cpu for endpoint in user.rpc if endpoint not in described]
+    if not unknown:
+        return rig
+    from ggplan.backend.engine import open_engine
+    from ggplan.backend.rpc import with_remote_devices
+
+    return with_remote_devices(rig, unknown, open_engine(backend))

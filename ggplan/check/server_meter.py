@@ -1,0 +1,48 @@
+"""Stands in for the dry runs with which llama-server's --fit measures a placement."""
+
+from ggplan.hardware.rig import Rig
+from ggplan.memory.estimator import Estimator, Role, load
+from ggplan.memory.placement import CPU, Placement, resolve_overrides, split_slots
+from ggplan.memory.usage import DeviceUsage
+from ggplan.model.model import Workload
+from ggplan.settings import Settings
+from ggplan.solver.solver import Size, Solver
+
+
+class Meter:
+    """--fit tries dozens of placements. Unlike whole plans, these share one layout and every replayed graph."""
+
+    def __init__(self, workload: Workload, rig: Rig, settings: Settings) -> None:
+        self._solver = Solver(load(workload, settings), rig, settings)
+        self._asked, self._names = settings, rig.device_names
+        self.slots = len(self._solver.layout.slots)
+
+    def device(self, trial: Settings, at: int) -> DeviceUsage:
+        """The usage of the GPU at position `at` of -dev."""
+        estimator, placement = self._estimator(trial), self._placement(trial)
+        gpu, homes = placement.gpus[at], placement.homes(self.slots)
+        stager = next((index for index in placement.gpus if not estimator.rig.gpus[index].remote), None)
+        role = Role(
+            at == 0, gpu == stager, gpu == estimator.draft_device(placement), CPU not in homes, placement.pipeline
+        )
+        return estimator.device(gpu, homes, placement.moves, role)
+
+    def host_bytes(self, trial: Settings) -> int:
+        usage, _ = self._estimator(trial).host(self._placement(trial))
+        return usage.weights_bytes + usage.cache_bytes + usage.compute_bytes
+
+    def _estimator(self, trial: Settings) -> Estimator:
+        assert isinstance(trial.context, int) and isinstance(trial.parallel, int)
+        return self._solver.problem(Size(trial.context, trial.parallel)).estimator
+
+    def _placement(self, trial: Settings) -> Placement:
+        pins, offloaded = self._solver.pins, min(self.slots, trial.gpu_layers or 0)
+        moves = pins.moves
+        if trial.overrides != self._asked.overrides:  # --fit adds its own only where the command has none
+            rules = [(pattern, CPU if to == "CPU" else self._names.index(to)) for pattern, to in trial.overrides]
+            moves = resolve_overrides(self._solver.layout, rules, 0, 0)
+        overridden = bool(trial.overrides or trial.n_cpu_moe or trial.n_cpu_ffn)
+        pipeline = len(pins.gpus) > 1 and offloaded == self.slots and trial.kv_offload and not overridden
+        return Placement(
+            pins.gpus, split_slots(trial.tensor_split, offloaded) if trial.tensor_split else (), moves, pipeline
+        )
