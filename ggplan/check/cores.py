@@ -22,7 +22,7 @@ def map_on_cores(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     processes = min(len(os.sched_getaffinity(0)), len(items) // _LEAST_PER_PROCESS) if can_fork else 1
     if processes < 2:
         return list(map(work, items))
-    from concurrent.futures import ProcessPoolExecutor
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
     from multiprocessing import get_context
 
     try:
@@ -32,6 +32,8 @@ def map_on_cores(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     _task[:] = [lambda index: work(items[index])]
     try:
         return list(pool.map(_run, range(len(items))))
+    except BrokenExecutor:  # a worker was killed, most likely for memory
+        return list(map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
         _task.clear()

@@ -25,8 +25,8 @@ def price_server(
 ) -> Plan:
     seen, notes = _as_the_server_sees(rig, settings, server.cuda_env)
     pinned = replace(_with_server_defaults(settings), devices=_devices(seen, settings), split_mode="layer", main_gpu=0)
-    if settings.margin and len(settings.margin) == len(rig.gpus) and seen.gpus:  # they are in the rig's order
-        pinned = replace(pinned, margin=tuple(settings.margin[rig.gpus.index(gpu)] for gpu in seen.gpus))
+    if settings.margin and len(settings.margin) == len(rig.gpus):  # they are in the rig's order
+        pinned = replace(pinned, margin=tuple(settings.margin[rig.gpus.index(gpu)] for gpu in seen.gpus) or None)
     if settings.split_mode in ("row", "tensor"):
         pinned = replace(pinned, split_mode=settings.split_mode)  # for the planner to refuse by name
     pinned, changes = Fitter(workload, seen, pinned, server).run()
