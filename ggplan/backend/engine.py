@@ -91,6 +91,10 @@ class Engine:
 
 def open_engine(kind: str | None = None) -> Engine:
     installation = require(kind)
+    if installation.kind == PYTHON:
+        from ggplan.backend.embedded.usage import HELP, require_version
+
+        return Engine(installation, require_version(), HELP)
     hidden = {"CUDA_VISIBLE_DEVICES": ""}  # with no GPU to open, it answers sooner and takes no VRAM
     version, usage = in_parallel(lambda flag: _ask(installation, flag, hidden), ("--version", "--help"))
     match = re.search(r"^version: (.+)", version, re.MULTILINE)

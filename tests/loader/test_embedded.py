@@ -1,7 +1,6 @@
 """The embedded backend's routes and checks, around a model that only counts."""
 
 import json
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,10 +12,11 @@ from ggplan.backend.address import Address
 from ggplan.backend.dialect import spell
 from ggplan.backend.embedded.requests import batch_of, chat_messages, sampling_options
 from ggplan.backend.embedded.routes import ApiServer
-from ggplan.backend.engine import Engine, capture
+from ggplan.backend.embedded.usage import HELP
+from ggplan.backend.engine import Engine
 from ggplan.backend.installed import Installation
 from ggplan.errors import MachineError
-from tests.processes import PATIENCE, free_port, wait_until
+from tests.processes import free_port, wait_until
 
 
 class Counter:
@@ -86,8 +86,7 @@ def test_a_bad_request_is_refused_and_the_server_goes_on(served):
 
 @pytest.mark.parametrize("flags", [["--spec-type", "ngram-simple"], ["--jinja"]])
 def test_what_it_cannot_do_is_refused_by_name(small_model, flags):
-    installation = Installation("python", "", (sys.executable, "-m", "ggplan.backend.embedded"))
-    engine = Engine(installation, "", capture(installation, ["--help"], {}, PATIENCE)[1])
+    engine = Engine(Installation("python", "", ()), "", HELP)
     assert "--fit" not in spell(ggplan.plan(small_model, ggplan.read_flags(["--threads", "2"])), engine)
     with pytest.raises(MachineError, match=f"cannot serve with {flags[0]}"):
         spell(ggplan.plan(small_model, ggplan.read_flags(flags)), engine)
