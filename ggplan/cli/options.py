@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ggplan.errors import UsageError
-from ggplan.flags import FLAG_GROUPS, FLAGS, read_flags
+from ggplan.flags import FLAG_GROUPS, FLAGS, Flag, read_flags
 from ggplan.hardware.detect import describe_rig
 from ggplan.hardware.rig import Rig
 from ggplan.settings import Settings
@@ -38,21 +38,25 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser, groups: Iterable[str] = FLAG_GROUPS) -> None:
-    parser.set_defaults(flags=[])
     for title in groups:
-        group = parser.add_argument_group(title)
-        for flag in FLAG_GROUPS[title]:
-            action = group.add_argument(
-                *flag.names,
-                *flag.negations,
-                action=_Collect,
-                dest="flags",
-                nargs=None if flag.metavar else 0,
-                metavar=flag.metavar,
-                help=flag.help,
-            )
-            if flag.metavar == "FILE":
-                completes_files(action)
+        add_flag_group(parser, title, FLAG_GROUPS[title])
+
+
+def add_flag_group(parser: argparse.ArgumentParser, title: str, flags: Iterable[Flag]) -> None:
+    parser.set_defaults(flags=[])
+    group = parser.add_argument_group(title)
+    for flag in flags:
+        action = group.add_argument(
+            *flag.names,
+            *flag.negations,
+            action=_Collect,
+            dest="flags",
+            nargs=None if flag.metavar else 0,
+            metavar=flag.metavar,
+            help=flag.help,
+        )
+        if flag.metavar == "FILE":
+            completes_files(action)
 
 
 def add_hardware(parser: argparse.ArgumentParser) -> None:

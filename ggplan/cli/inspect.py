@@ -1,0 +1,95 @@
+"""ggplan inspect"""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from ggplan.cli.inspect_view import inspect_view
+from ggplan.cli.options import add_flag_group, add_json, add_model_argument, settings_of
+from ggplan.cli.output import print_json, show, warn
+from ggplan.flags import FLAGS
+from ggplan.memory.cache import Caches
+from ggplan.memory.configure import configure, refuse_unsupported
+from ggplan.memory.layers import Cache, Layer, lay_out
+from ggplan.model.model import Model
+from ggplan.model.sources import open_workload
+from ggplan.settings import Settings
+from ggplan.units import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL] [options]"
+    add_model_argument(parser)
+    add_flag_group(parser, "model", (FLAGS[name] for name in ("-m", "-mu", "-hf", "-hff", "-hft", "--offline")))
+    add_flag_group(parser, "context", (FLAGS[name] for name in ("-ctk", "-ctv", "-fa")))
+    parser.add_argument("--tensors", action="store_true", help="also list every tensor")
+    add_json(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    settings = replace(settings_of(options), mmproj_auto=False)
+    model = open_workload(settings).model
+    report = describe(model, settings)
+    if options.tensors:
+        report["tensors"] = [
+            {"name": tensor.name, "shape": tensor.shape, "type": tensor.type.name, "bytes": tensor.nbytes}
+            for tensor in model.tensors.values()
+        ]
+    if options.json:
+        print_json(report)
+    else:
+        show(inspect_view(report))
+    if model.missing_bytes:
+        warn(f"{model.path} lacks {format_size(model.missing_bytes)} of its tensor data, so it cannot be loaded.")
+    return 0
+
+
+def describe(model: Model, settings: Settings) -> dict[str, Any]:
+    """The JSON form, which the view also reads."""
+    layout = lay_out(model, load_mtp=True)  # NextN blocks are in the file, whether or not a plan loads them
+    refuse_unsupported(layout, settings)
+    context = model.number("context_length")
+    caches = Caches(layout, configure(layout, settings, context, sequences=1))
+
+    def row(name: str, layer: Layer) -> dict[str, Any]:
+        spillable = (layer.tensors[tensor].nbytes for part in layer.spillable.values() for tensor in part)
+        return {
+            "name": name,
+            "weights_bytes": sum(tensor.nbytes for tensor in layer.tensors.values()),
+            "ffn_bytes": sum(spillable),
+            "cache": _cache_kind(layer),
+            "cache_bytes_per_token": caches.token_bytes(layer) if layer.owns_cache else 0,
+            "state_bytes": 0 if layer.nextn else caches.read_bytes(layer, depth=0),
+        }
+
+    blocks = [row(str(layer.index), layer) for layer in layout.blocks]
+    windowed = [row for row, layer in zip(blocks, layout.blocks, strict=True) if layer.cache is Cache.WINDOW]
+    return {
+        "schema": 1,
+        "name": model.name,
+        "architecture": model.architecture,
+        "quantization": model.quantization,
+        "files": [shard.location for shard in model.shards],
+        "parameters": model.parameters,
+        "weights_bytes": model.weights_bytes,
+        "missing_bytes": model.missing_bytes,
+        "trained_context": context,
+        "experts": model.number("expert_count"),
+        "experts_used": model.number("expert_used_count"),
+        "tied_output": layout.output.tensors.get("output.weight") is model.tensors.get("token_embd.weight", False),
+        "bytes_by_type": model.bytes_by_type,
+        "cache_type_k": settings.cache_type_k,
+        "cache_type_v": settings.cache_type_v,
+        "cache_bytes_per_token": sum(row["cache_bytes_per_token"] for row in blocks),
+        "window": layout.window if windowed else 0,
+        "window_bytes_per_token": sum(row["cache_bytes_per_token"] for row in windowed),
+        "state_bytes": sum(row["state_bytes"] for row in blocks),
+        "layers": [row("input", layout.input), *blocks, row("output", layout.output)],
+    }
+
+
+def _cache_kind(layer: Layer) -> str:
+    if layer.nextn:
+        return "nextn"
+    attention = [] if layer.cache is Cache.NONE else [layer.cache.value if layer.owns_cache else "shared"]
+    return "+".join(attention + ["recurrent"] * bool(layer.state)) or "none"
