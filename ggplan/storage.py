@@ -1,12 +1,16 @@
 """Where ggplan keeps its caches, and how it writes a file without ever leaving half of one."""
 
 import os
+import sys
 from pathlib import Path
 
 
 def cache_folder() -> Path:
     if folder := os.environ.get("GGPLAN_CACHE_DIR"):
         return Path(folder)
+    if sys.platform == "linux":
+        # Every plan comes here, and importing platformdirs to be told this would add 10 ms to it.
+        return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ggplan")
     from platformdirs import user_cache_path
 
     return user_cache_path("ggplan", appauthor=False)

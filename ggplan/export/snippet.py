@@ -44,6 +44,6 @@ def load_llama(flags: Sequence[str]) -> Any:
     settings = read_flags(flags)
     workload = download_workload(open_workload(settings), settings, lambda *_: None)
     served = ServedModel(replace(settings, model=workload.model.path), None, None)
-    llama = served._llm
+    llama = served.llm
     llama.planned_by = served  # it owns the memory that llama.cpp's structs point to
     return llama

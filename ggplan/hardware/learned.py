@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -57,9 +56,6 @@ class Learned:
 
 
 def learned_path() -> Path:
-    if sys.platform == "linux" and not os.environ.get("GGPLAN_CACHE_DIR"):
-        # Every plan comes here, and importing platformdirs to be told this would add 10 ms to it.
-        return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ggplan", "learned.json")
     return cache_folder() / "learned.json"
 
 

@@ -47,29 +47,29 @@ class ServedModel:
             patch.object(llama, "llama_init_from_model", lambda loaded, _: create(loaded, context)),
             patch("llama_cpp._internals.suppress_stdout_stderr"),  # it would hide the log
         ):
-            self._llm = Llama(launch.model, n_ctx=context.n_ctx, n_batch=context.n_batch, verbose=False)
-        self._model, self._context = self._llm.model, self._llm.ctx
-        self._llm._n_ctx = min(llama.llama_n_ctx_seq(self._context), llama.llama_model_n_ctx_train(self._model))
-        self._llm._ctx.n_ctx = lambda: self._llm._n_ctx  # one sequence's share, not the total
-        self._llm.input_ids = np.zeros(self._llm._n_ctx, np.intc)
+            self.llm = Llama(launch.model, n_ctx=context.n_ctx, n_batch=context.n_batch, verbose=False)
+        self._model, self._context = self.llm.model, self.llm.ctx
+        self.llm._n_ctx = min(llama.llama_n_ctx_seq(self._context), llama.llama_model_n_ctx_train(self._model))
+        self.llm._ctx.n_ctx = lambda: self.llm._n_ctx  # one sequence's share, not the total
+        self.llm.input_ids = np.zeros(self.llm._n_ctx, np.intc)
         self._add_adapters(launch)
         self._ranks = self._embeds and llama.llama_pooling_type(self._context) == llama.LLAMA_POOLING_TYPE_RANK
         self._generates = bool(llama.llama_get_memory(self._context))
         self._evaluations: list[_Evaluation] = []  # of this request: its prompt, then each new token
-        self._eval, self._llm.eval = self._llm.eval, self._timed_eval
+        self._eval, self.llm.eval = self.llm.eval, self._timed_eval
         # As llama-server warms up, so that readings after the load mean the same.
         if self._embeds:
             self._embed([0])
         elif self._generates:
-            self._llm.eval([0])
-            self._llm.reset()
+            self.llm.eval([0])
+            self.llm.reset()
 
     def completions(self, body: Body) -> Iterator[Body]:
-        prompts = batch_of(body, "prompt", self._llm.n_vocab())
+        prompts = batch_of(body, "prompt", self.llm.n_vocab())
         if len(prompts) > 1:
             raise RequestError("This backend takes one prompt in a request.")
         tokens = self._tokens(prompts[0])
-        return self._generate(self._llm.create_completion, body, prompt=tokens, echo=bool(body.get("echo")))
+        return self._generate(self.llm.create_completion, body, prompt=tokens, echo=bool(body.get("echo")))
 
     def chat(self, body: Body) -> Iterator[Body]:
         passed = {key: body[key] for key in ("tools", "tool_choice", "response_format") if body.get(key)}
@@ -77,12 +77,12 @@ class ServedModel:
         if isinstance(wanted, dict) and wanted.get("type") == "json_schema":
             schema = (wanted.get("json_schema") or {}).get("schema")
             passed["response_format"] = {"type": "json_object", "schema": schema}
-        return self._generate(self._llm.create_chat_completion, body, messages=chat_messages(body), **passed)
+        return self._generate(self.llm.create_chat_completion, body, messages=chat_messages(body), **passed)
 
     def embeddings(self, body: Body) -> Iterator[Body]:
         if not self._embeds:
             raise RequestError("This server does not support embeddings. Start it with --embeddings.", 501)
-        inputs = [self._tokens(entry) for entry in batch_of(body, "input", self._llm.n_vocab())]
+        inputs = [self._tokens(entry) for entry in batch_of(body, "input", self.llm.n_vocab())]
         data = []
         for index, tokens in enumerate(inputs):
             vector = self._embed(tokens)
@@ -105,19 +105,19 @@ class ServedModel:
 
     def _pair(self, query: str, document: str) -> list[int]:
         """A query and a document as one input: in the model's template, or between its separators."""
-        if template := self._llm.metadata.get("tokenizer.chat_template.rerank"):
+        if template := self.llm.metadata.get("tokenizer.chat_template.rerank"):
             text = template.replace("{query}", query).replace("{document}", document)
-            return list(self._llm.tokenize(text.encode(), add_bos=False, special=True))
-        vocab = self._llm._model.vocab
+            return list(self.llm.tokenize(text.encode(), add_bos=False, special=True))
+        vocab = self.llm._model.vocab
         start = [llama.llama_vocab_bos(vocab)] * llama.llama_vocab_get_add_bos(vocab)
         separator, last = llama.llama_vocab_sep(vocab), llama.llama_vocab_eos(vocab)
         end = [separator if last < 0 else last] * llama.llama_vocab_get_add_eos(vocab)
-        first, second = (self._llm.tokenize(text.encode(), add_bos=False) for text in (query, document))
+        first, second = (self.llm.tokenize(text.encode(), add_bos=False) for text in (query, document))
         return [*start, *first, *end, *[separator] * llama.llama_vocab_get_add_sep(vocab), *second, *end]
 
     def _tokens(self, prompt: str | list[int]) -> list[int]:
-        tokens = self._llm.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else prompt
-        if not 0 < len(tokens) <= (limit := self._llm._n_ctx - self._generates):  # text needs room for an answer
+        tokens = self.llm.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else prompt
+        if not 0 < len(tokens) <= (limit := self.llm._n_ctx - self._generates):  # text needs room for an answer
             raise RequestError(f"The prompt has {len(tokens)} tokens, and the context takes 1 to {limit}.")
         return list(tokens)
 
@@ -126,16 +126,16 @@ class ServedModel:
             llama.llama_set_embeddings(self._context, False)
         # A sliding window has dropped the cells that going back to a shared prefix would need.
         if not reuse_prompt or llama.llama_model_n_swa(self._model):
-            self._llm.reset()
+            self.llm.reset()
         self._evaluations.clear()
 
     def _generate(self, create: Any, body: Body, **arguments: Any) -> Iterator[Body]:
         if not self._generates:
             raise RequestError("This model gives only embeddings.", 501)
-        options = sampling_options(body, self._llm.n_vocab())
+        options = sampling_options(body, self.llm.n_vocab())
         if body.get("ignore_eos"):
             ends = (
-                token for token in range(self._llm.n_vocab()) if llama.llama_vocab_is_eog(self._llm._model.vocab, token)
+                token for token in range(self.llm.n_vocab()) if llama.llama_vocab_is_eog(self.llm._model.vocab, token)
             )
             options["logit_bias"] = dict.fromkeys(ends, -np.inf) | options.get("logit_bias", {})
         if isinstance(body.get("grammar"), str):
@@ -155,7 +155,7 @@ class ServedModel:
         start = time.perf_counter()
         self._eval(tokens)
         llama.llama_synchronize(self._context)
-        self._evaluations.append(_Evaluation(len(tokens), self._llm.n_tokens, time.perf_counter() - start))
+        self._evaluations.append(_Evaluation(len(tokens), self.llm.n_tokens, time.perf_counter() - start))
 
     def _timings(self) -> Body:
         """In llama-server's names."""
@@ -167,16 +167,16 @@ class ServedModel:
 
     def _embed(self, tokens: list[int]) -> Any:
         """The pooled embedding, or a reranker's scores. A model that does not pool gives the mean of its tokens."""
-        if len(tokens) > self._llm.n_batch:
+        if len(tokens) > self.llm.n_batch:
             raise RequestError(
-                f"An input has {len(tokens)} tokens, and the ubatch holds {self._llm.n_batch}. Raise -ub."
+                f"An input has {len(tokens)} tokens, and the ubatch holds {self.llm.n_batch}. Raise -ub."
             )
-        self._llm.reset()
+        self.llm.reset()
         if self._generates:
             llama.llama_memory_clear(llama.llama_get_memory(self._context), True)
         llama.llama_set_embeddings(self._context, True)
-        self._llm._batch.set_batch(tokens, n_past=0, logits_all=True)
-        self._llm._ctx.decode(self._llm._batch)
+        self.llm._batch.set_batch(tokens, n_past=0, logits_all=True)
+        self.llm._ctx.decode(self.llm._batch)
         pooled = llama.llama_get_embeddings_seq(self._context, 0)
         shape = (1 if pooled else len(tokens), 1 if self._ranks else llama.llama_model_n_embd_out(self._model))
         return np.ctypeslib.as_array(pooled or llama.llama_get_embeddings(self._context), shape).mean(axis=0)
