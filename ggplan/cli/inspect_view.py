@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggplan.cli.fitted_table import fitted_table
-from ggplan.cli.output import Line, Span, shorten, table, width, wrap
+from ggplan.cli.output import Line, Span, columns, shorten, table, width, wrap
 from ggplan.units import KiB, MiB, format_size
 
 Report = Mapping[str, Any]
@@ -12,7 +12,7 @@ Report = Mapping[str, Any]
 
 def inspect_view(report: Report) -> list[Line]:
     facts = f"  {shorten(report['architecture'], 16)}, {report['quantization']}"
-    lines: list[Line] = [[Span(shorten(report["name"], width() - len(facts)), "bold"), Span(facts, "dim")], ""]
+    lines: list[Line] = [[Span(shorten(report["name"], width() - columns(facts)), "bold"), Span(facts, "dim")], ""]
     for label, text in _totals(report).items():
         first, *rest = wrap(text, label.ljust(9))
         lines += [[Span(label, "bold"), first[len(label) :]], *rest]
@@ -49,16 +49,16 @@ def _types(report: Report) -> list[Line]:
 
 
 def _layers(report: Report) -> list[Line]:
-    columns = {
+    sizes = {
         "weights MiB": ("weights_bytes", MiB),
         "experts MiB" if report["experts"] else "FFN MiB": ("ffn_bytes", MiB),
         "KiB/token": ("cache_bytes_per_token", KiB),
     } | ({"state MiB": ("state_bytes", MiB)} if report["state_bytes"] else {})
     rows = [
-        (layer["name"], layer["cache"], *(_amount(layer[key], unit) for key, unit in columns.values()))
+        (layer["name"], layer["cache"], *(_amount(layer[key], unit) for key, unit in sizes.values()))
         for layer in report["layers"]
     ]
-    return table(("Layer", "cache", *columns), rows, left=2)
+    return table(("Layer", "cache", *sizes), rows, left=2)
 
 
 def _tensors(report: Report) -> list[Line]:

@@ -73,8 +73,22 @@ def wrap(text: str, first: str = "", rest: str | None = None) -> list[str]:
 
 
 def shorten(text: str, limit: int) -> str:
+    """`text` in at most `limit` columns."""
     text = printable(text)
-    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+    if columns(text) <= limit:
+        return text
+    text = text[: max(0, limit - 3)]
+    while text and columns(text) > limit - 3:
+        text = text[:-1]
+    return f"{text}..."
+
+
+def columns(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from unicodedata import east_asian_width
+
+    return sum(2 if east_asian_width(char) in "WF" else 1 for char in text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> list[Line]:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from ggplan.backend.arguments import server_args, server_env
-from ggplan.cli.output import Line, Span, has_unicode, shorten, table, width, wrap
+from ggplan.cli.output import Line, Span, columns, has_unicode, shorten, table, width, wrap
 from ggplan.memory.usage import DeviceUsage, HostUsage
 from ggplan.solver.plan import Advice, Comparison, CurvePoint, Plan, Rate
 from ggplan.text import shell_word
@@ -16,6 +16,8 @@ _PARTS = {
     "cache": ("▓", "=", "magenta"),
     "compute": ("▒", "+", "yellow"),
     "overhead": ("░", "~", "cyan"),
+    "prompt cache": ("▚", "%", "green"),
+    "GPU": ("▄", "*", "bright_blue"),  # what integrated GPUs take of the host's memory
     "free": ("·", ".", "bright_black"),
     "over": ("!", "!", "bold red"),
 }
@@ -36,14 +38,14 @@ def summary_view(plan: Plan) -> list[Line]:
     """The bars, the verdict and any remedies."""
     model = plan.model
     facts = f"  {shorten(model.architecture, 16)}, {model.quantization}, {format_size(model.weights_bytes)}"
-    lines: list[Line] = [[Span(shorten(model.name, width() - len(facts)), "bold"), Span(facts, "dim")], ""]
+    lines: list[Line] = [[Span(shorten(model.name, width() - columns(facts)), "bold"), Span(facts, "dim")], ""]
     for device in plan.devices:
         card = device.gpu.model.removeprefix("NVIDIA ").removeprefix("GeForce ")
         lines += _device(
             plan, device.name, f"{card} at {device.gpu.remote.endpoint}" if device.gpu.remote else card, device
         )
     lines += _device(plan, "Host", "RAM", plan.host)
-    lines += ["", *_verdict(plan)]
+    lines += _verdict(plan)
     if plan.advice:
         lines += _advice(plan, plan.advice)
     if plan.comparisons:
@@ -53,10 +55,14 @@ def summary_view(plan: Plan) -> list[Line]:
 
 def comparison_view(comparisons: Sequence[Comparison]) -> list[Line]:
     rows = [
-        (device, kind, f"{predicted / MiB:,.1f}", f"{measured / MiB:,.1f}", f"{(measured - predicted) / MiB:+,.1f}")
+        (device, kind, f"{predicted / MiB:,.1f}", f"{measured / MiB:,.1f}", _difference(measured - predicted))
         for device, kind, predicted, measured in comparisons
     ]
     return table(("Device", "MiB", "predicted", "measured", "difference"), rows, left=2)
+
+
+def _difference(size: int) -> str:
+    return f"{size / MiB:+,.1f}" if round(size / MiB, 1) else "0.0"
 
 
 def command_lines(plan: Plan) -> list[str]:
@@ -74,16 +80,16 @@ def command_lines(plan: Plan) -> list[str]:
             lines[-1] += " \\"
             lines.append(" ")
         lines[-1] += f" {piece}"
-    return [part for line in lines for part in _break_at_commas(line)]
+    return [part for line in lines for part in _break_long_word(line)]
 
 
-def _break_at_commas(line: str) -> list[str]:
-    """Continues a long list of UUIDs or overrides on the next line. The shell joins the halves into one word."""
-    cut = line.rfind(",", 0, width() - 2) + 1
+def _break_long_word(line: str) -> list[str]:
+    """Continues a long list of UUIDs or a long pattern on the next line. The shell joins the halves into one word."""
+    cut = max(line.rfind(mark, 0, width() - 2) for mark in ",|") + 1
     if len(line) <= width() or not cut or "$'" in line or '"\'"' in line:
         return [line]
     quote = "'" * (line.count("'", 0, cut) % 2)
-    return [f"{line[:cut]}{quote}\\", *_break_at_commas(quote + line[cut:])]
+    return [f"{line[:cut]}{quote}\\", *_break_long_word(quote + line[cut:])]
 
 
 def _glyph(part: str, count: int = 1) -> Span:
@@ -93,25 +99,40 @@ def _glyph(part: str, count: int = 1) -> Span:
 
 def _device(plan: Plan, name: str, card: str, usage: DeviceUsage | HostUsage) -> list[Line]:
     sizes = {"weights": usage.weights_bytes, "cache": usage.cache_bytes, "compute": usage.compute_bytes}
-    sizes["overhead"] = usage.used_bytes - sum(sizes.values())
+    sizes["overhead"] = usage.overhead_bytes
+    layers = _layers(plan, usage.slots)
+    if not usage.slots and (isinstance(usage, DeviceUsage) or not plan.on_gpu):
+        layers = "no whole layers"  # it holds parts of layers that run elsewhere
     if isinstance(usage, HostUsage):
-        sizes["cache"] += usage.prompt_cache_bytes
-        sizes["overhead"] -= usage.prompt_cache_bytes
+        sizes |= {"prompt cache": usage.prompt_cache_bytes, "GPU": usage.shared_bytes}
     short = usage.headroom_bytes < 0
     room = f"{format_size(abs(usage.headroom_bytes))} {'short' if short else 'headroom'}"
     if isinstance(usage, DeviceUsage) and usage.margin_bytes and not short:
         room += f" + {format_size(usage.margin_bytes)} margin"
-    title = shorten(f"{card}  {_layers(plan, usage.slots)}", width() - len(room) - 9).ljust(width() - len(room) - 7)
+    title = shorten(f"{card}  {layers}", width() - len(room) - 9).ljust(width() - len(room) - 7)
     amount = f"{usage.used_bytes / GiB:.1f} / {usage.free_bytes / GiB:.1f} GiB".rjust(18)
-    legend = [span for part, size in sizes.items() if size for span in (_glyph(part), f" {part} {_brief(size)}  ")]
     lines: list[Line] = [
         [Span(name.ljust(7), "bold"), title, Span(room, "bold red" if short else "green")],
         [" " * 7, *_bar(sizes, usage.free_bytes, width() - 7 - len(amount)), amount],
-        [" " * 7, *legend],
+        *_legend(sizes),
     ]
     if isinstance(usage, DeviceUsage) and usage.companions:
         lines += wrap("of which " + ", ".join(f"{part} {_brief(size)}" for part, size in usage.companions), " " * 7)
-    return lines
+    return [*lines, ""]
+
+
+def _legend(sizes: dict[str, int]) -> list[list[Span]]:
+    rows: list[list[Span]] = []
+    for part, size in sizes.items():
+        if not size:
+            continue
+        glyph, label = _glyph(part), f" {part} {_brief(size)}"
+        swatch = glyph._replace(text=glyph.text.replace("█", "■"))  # a full block would join the bar above it
+        if rows and sum(len(span.text) for span in rows[-1]) + len(label) + 3 <= width():
+            rows[-1] += [Span("  "), swatch, Span(label)]
+        else:
+            rows.append([Span(" " * 7), swatch, Span(label)])
+    return rows
 
 
 def _brief(size: int) -> str:
@@ -125,15 +146,15 @@ def _layers(plan: Plan, slots: range) -> str:
     return " + ".join(named + ["output"] * (output in slots)) or "no layers"
 
 
-def _bar(sizes: dict[str, int], free: int, columns: int) -> list[Span]:
-    scale = columns / max(free, sum(sizes.values()), 1)
+def _bar(sizes: dict[str, int], free: int, length: int) -> list[Span]:
+    scale = length / max(free, sum(sizes.values()), 1)
     counts = {part: max(1, round(size * scale)) for part, size in sizes.items() if size}
-    while sum(counts.values()) > columns:
+    while sum(counts.values()) > length:
         counts[max(counts, key=lambda part: counts[part])] -= 1
     cells = [part for part, count in counts.items() for _ in range(count)]
     if sum(sizes.values()) > free:
-        cells = cells[: min(columns - 1, round(free * scale))]
-    cells += ["over" if sum(sizes.values()) > free else "free"] * (columns - len(cells))
+        cells = cells[: min(length - 1, round(free * scale))]
+    cells += ["over" if sum(sizes.values()) > free else "free"] * (length - len(cells))
     return [_glyph(part, cells.count(part)) for part in dict.fromkeys(cells)]
 
 
@@ -166,16 +187,22 @@ def _verdict(plan: Plan) -> list[Line]:
 
 
 def _advice(plan: Plan, advice: Advice) -> list[Line]:
-    limits = [f"context up to {advice.max_context:,}" if advice.max_context else "no context fits"]
+    context = f"Context up to {advice.max_context:,}" if advice.max_context else "No context fits"
     if plan.devices and advice.max_context_on_gpu < advice.max_context:
         on_gpu = f"{advice.max_context_on_gpu:,}" if advice.max_context_on_gpu else "none"
-        limits[0] += f" ({on_gpu} with all layers on the GPUs)"
+        context += f" ({on_gpu} with all layers on the GPUs)"
+    lines = _labelled("Limits", f"{context}.")
     if advice.max_parallel:
-        limits.append(f"up to {advice.max_parallel} sequence{'s' * (advice.max_parallel > 1)} of this length")
-    lines = _labelled("Limits", f"{'; '.join(limits)}.")
-    options = [f"{' '.join(map(shell_word, remedy.args))}: {remedy.summary}" for remedy in advice.remedies]
-    for index, option in enumerate((*options, *advice.suggestions)):
-        lines += _labelled("" if index else "Try", option)
+        sequences = f"{advice.max_parallel} sequences" if advice.max_parallel > 1 else "only one sequence"
+        lines += wrap(f"Room for {sequences} of this length.", " " * 7)
+    label = "Try"
+    for remedy in advice.remedies:
+        flags = " ".join(map(shell_word, remedy.args))
+        lines += [[Span(label.ljust(7), "bold"), Span(flags, "cyan")], *wrap(remedy.summary, " " * 9)]
+        label = ""
+    for suggestion in advice.suggestions:
+        lines += _labelled(label, suggestion)
+        label = ""
     return lines
 
 
