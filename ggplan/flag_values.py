@@ -105,15 +105,24 @@ def overrides(text: str) -> tuple[Override, ...]:
 def loras(text: str) -> tuple[Lora, ...]:
     import csv
 
-    return tuple(Lora(path) for path in next(csv.reader([text])))
+    try:
+        paths = next(csv.reader([text]))
+    except csv.Error:
+        paths = []
+    if not paths or not all(paths):
+        raise ValueError("files separated by commas")
+    return tuple(map(Lora, paths))
 
 
 def scaled_loras(text: str) -> tuple[Lora, ...]:
     entries = [lora.path.rpartition(":") for lora in loras(text)]
     try:
-        return tuple(Lora(path, float(scale)) for path, _, scale in entries if math.isfinite(float(scale)))
+        adapters = tuple(Lora(path, float(scale)) for path, _, scale in entries)
     except ValueError:
-        raise ValueError("FILE:SCALE entries separated by commas") from None
+        adapters = ()
+    if not adapters or not all(lora.path and math.isfinite(lora.scale) for lora in adapters):
+        raise ValueError("FILE:SCALE entries separated by commas")
+    return adapters
 
 
 def margins(text: str) -> tuple[int, ...]:
@@ -134,5 +143,5 @@ def write(value: object, unit: str = "") -> str:
 def write_loras(adapters: tuple[Lora, ...]) -> list[str]:
     scaled = any(lora.scale != 1 for lora in adapters)
     entries = (f"{lora.path}:{lora.scale}" if scaled else lora.path for lora in adapters)
-    quoted = ('"' + entry.replace('"', '""') + '"' if re.search('[,"]', entry) else entry for entry in entries)
+    quoted = ('"' + entry.replace('"', '""') + '"' if re.search('[,"\r\n]', entry) else entry for entry in entries)
     return ["--lora-scaled" if scaled else "--lora", ",".join(quoted)]

@@ -1,0 +1,67 @@
+import pytest
+
+from ggplan import UsageError, describe_rig
+from ggplan.hardware.cards import CARDS, find_card
+from ggplan.hardware.described import describe_gpus
+from ggplan.units import GiB, MiB, parse_size
+
+
+@pytest.mark.parametrize(
+    ("spec", "names"),
+    [
+        ("3090", ["RTX 3090"]),
+        ("2x4090", ["RTX 4090"] * 2),
+        ("2 X rtx4090", ["RTX 4090"] * 2),
+        ("RTX 3080 Ti", ["RTX 3080 Ti"]),
+        ("3080ti,p40", ["RTX 3080 Ti", "Tesla P40"]),
+        ("3080", ["RTX 3080 10GB"]),
+        ("3080 12GB", ["RTX 3080 12GB"]),
+        ("3080:11GiB", ["RTX 3080 12GB"]),
+        ("NVIDIA A100-SXM4-40GB", ["A100 40GB"]),
+        ("24GiB", ["24 GiB GPU"]),
+        ("2x24gb", ["24 GiB GPU"] * 2),
+    ],
+)
+def test_a_spec_names_its_cards(spec, names):
+    gpus = describe_gpus([spec])
+    assert [gpu.model[-len(name) :] for gpu, name in zip(gpus, names, strict=True)] == names
+    assert [gpu.pci_index for gpu in gpus] == list(range(len(names)))
+
+
+def test_free_memory_is_given_or_leaves_the_drivers_share():
+    given, idle = describe_gpus(["3090:20GiB", "3090"])
+    assert (given.total_bytes, given.free_bytes) == (24 * GiB, 20 * GiB)
+    assert 23 * GiB < idle.free_bytes < 24 * GiB - 300 * MiB
+
+
+def test_every_card_is_found_by_its_own_name():
+    assert [find_card(card.name) for card in CARDS] == list(CARDS)
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("3091", "Did you mean '3090'"),
+        ("radeon", "by its memory"),
+        ("0x3090", "Cannot read"),
+        ("", "Cannot read"),
+        ("3090:30GiB", "more free than"),
+        ("3090:20", "no unit"),
+        ("3090:lots", "not a size"),
+        ("9x3090,8x4090", "at most 16"),
+    ],
+)
+def test_a_wrong_spec_is_named(spec, cause):
+    with pytest.raises(UsageError, match=cause):
+        describe_gpus([spec])
+
+
+@pytest.mark.parametrize("text", ["1.5GiB", "1.5 GB", "1.5g", "1536MiB", "1610612736B"])
+def test_sizes_are_binary(text):
+    assert parse_size(text) == 1536 * MiB
+
+
+def test_ram_is_described_or_is_that_of_an_integrated_gpu():
+    assert describe_rig(["3090"], "64GiB").host.free_bytes == 64 * GiB
+    rig = describe_rig(["GB10"])
+    assert rig.host.free_bytes == rig.gpus[0].free_bytes
