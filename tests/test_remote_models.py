@@ -27,6 +27,13 @@ def test_a_plan_from_the_hub_equals_one_from_the_file(hub, cli, tmp_path):
     assert remote["llama_server"]["args"][:3] == ["-hf", f"{REPO}:Q8_0", "--no-mmproj"]
 
 
+def test_a_remote_model_is_inspected_like_a_file(hub, cli, tmp_path):
+    hub.plain["/m.gguf"] = gguf(*tiny())
+    sources = ([write_gguf(tmp_path / "m.gguf", *tiny())], ["-hf", f"{REPO}:q8_0"], [f"{hub.cdn}/m.gguf"])
+    local, from_repository, from_url = (cli("inspect", *source, "--json").json["layers"] for source in sources)
+    assert local == from_repository == from_url
+
+
 @pytest.mark.parametrize("tokens", [1, 49_000, 50_000, 148_000, 345_000])
 def test_less_is_fetched_than_twice_the_headers_and_a_mebibyte_a_shard(hub, tokens):
     hub.repos[REPO] = sharded("Q8_0/big-Q8_0", *tiny(tokens=tokens, blocks=40, embd=4096, ff=8192), 3)

@@ -107,10 +107,10 @@ def _device(plan: Plan, name: str, card: str, usage: DeviceUsage | HostUsage) ->
         sizes |= {"prompt cache": usage.prompt_cache_bytes, "GPU": usage.shared_bytes}
     short = usage.headroom_bytes < 0
     room = f"{format_size(abs(usage.headroom_bytes))} {'short' if short else 'headroom'}"
-    if isinstance(usage, DeviceUsage) and usage.margin_bytes and not short:
-        room += f" + {format_size(usage.margin_bytes)} margin"
+    if isinstance(usage, DeviceUsage) and usage.margin_bytes:
+        room += f"{', with' if short else ' +'} {format_size(usage.margin_bytes)} margin"
     title = shorten(f"{card}  {layers}", width() - len(room) - 9).ljust(width() - len(room) - 7)
-    amount = f"{usage.used_bytes / GiB:.1f} / {usage.free_bytes / GiB:.1f} GiB".rjust(18)
+    amount = f" {usage.used_bytes / GiB:.1f} / {usage.free_bytes / GiB:.1f} GiB".rjust(18)
     lines: list[Line] = [
         [Span(name.ljust(7), "bold"), title, Span(room, "bold red" if short else "green")],
         [" " * 7, *_bar(sizes, usage.free_bytes, width() - 7 - len(amount)), amount],

@@ -34,6 +34,6 @@ def test_it_installs_without_compiling_and_works(source, tmp_path):
     assert len(json.loads(run("ggplan", "plan", "m.gguf", *rig, "-c", "8192", "--json"))["devices"]) == 2
     # These read the package's data files, and --completion imports every command.
     assert "$schema" in json.loads(run("ggplan", "check", "--schema"))
-    assert "m.gguf" in run("ggplan", "check", *rig, "--allow-incomplete", "--", "llama-server", "-m", "m.gguf")
+    assert "passed" in run("ggplan", "check", *rig, "--allow-incomplete", "--", "llama-server", "-m", "m.gguf")
     assert "--gpu-only" in run("ggplan", "--completion", "bash")
     assert run("python", "-c", "import ggplan; print(ggplan.__file__)").startswith(str(tmp_path))
