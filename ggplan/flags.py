@@ -97,7 +97,7 @@ FLAG_GROUPS: Mapping[str, tuple[Flag, ...]] = {
                 "type of the V cache (default: f16)"),
         _switch("-kvo --kv-offload / -nkvo --no-kv-offload", "kv_offload", "KV_OFFLOAD",
                 "keep each layer's cache on its GPU (default: on)"),
-        _switch("--swa-full", "swa_full", "SWA_FULL", "give sliding-window layers a full cache"),
+        _switch("--swa-full / --no-swa-full", "swa_full", "SWA_FULL", "give sliding-window layers a full cache"),
         _switch("--op-offload / --no-op-offload", "op_offload", None,
                 "stream host weights to the first GPU for prompts (default: on)"),
         _switch("--embeddings --embedding", "embeddings", "EMBEDDINGS", "serve embeddings"),

@@ -1,7 +1,7 @@
 """Stands in for the dry runs with which llama-server's --fit measures a placement."""
 
 from ggplan.hardware.rig import Rig
-from ggplan.memory.estimator import Estimator, Role, load
+from ggplan.memory.estimator import Estimator, load
 from ggplan.memory.placement import CPU, Placement, resolve_overrides, split_slots
 from ggplan.memory.usage import DeviceUsage
 from ggplan.model.model import Workload
@@ -20,12 +20,8 @@ class Meter:
     def device(self, trial: Settings, at: int) -> DeviceUsage:
         """The usage of the GPU at position `at` of -dev."""
         estimator, placement = self._estimator(trial), self._placement(trial)
-        gpu, homes = placement.gpus[at], placement.homes(self.slots)
-        stager = next((index for index in placement.gpus if not estimator.rig.gpus[index].remote), None)
-        role = Role(
-            at == 0, gpu == stager, gpu == estimator.draft_device(placement), CPU not in homes, placement.pipeline
-        )
-        return estimator.device(gpu, homes, placement.moves, role)
+        gpu = placement.gpus[at]
+        return estimator.device(gpu, placement.homes(self.slots), placement.moves, estimator.role(placement, gpu))
 
     def host_bytes(self, trial: Settings) -> int:
         usage, _ = self._estimator(trial).host(self._placement(trial))

@@ -1,6 +1,7 @@
 """The entry point: picks the command, and turns errors into messages and exit codes."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ COMMANDS = {
     "pick": "compare every quantization of a repository or a folder on this hardware",
     "doctor": "show the GPUs, who holds their memory, host RAM, and the installed backends",
 }
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a plan makes many graph nodes; the default spends a tenth of its time on them
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
@@ -48,6 +50,7 @@ def build_parser(only: str | None = None) -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
     end = args.index("--") if "--" in args else len(args)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         try:
             code = _dispatch(args[:end], args[end + 1 :])

@@ -1,6 +1,8 @@
 """The devices that a plan may use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 from ggplan.units import MiB
@@ -69,13 +71,24 @@ class Rig:
 
     @property
     def device_names(self) -> tuple[str, ...]:
-        return device_names(self.gpus)
+        return self.names_among(self.gpus)
 
+    def servers_of(self, used: Sequence[Gpu]) -> tuple[str, ...]:
+        """What --rpc lists for a process that uses `used`."""
+        wanted = {gpu.remote.endpoint for gpu in used if gpu.remote}
+        return tuple(dict.fromkeys(g.remote.endpoint for g in self.gpus if g.remote and g.remote.endpoint in wanted))
 
-def device_names(gpus: tuple[Gpu, ...]) -> tuple[str, ...]:
-    """llama.cpp's names for `gpus`, when they are all the devices that it sees."""
-    kinds = ["RPC" if gpu.remote else "CUDA" for gpu in gpus]
-    return tuple(f"{kind}{kinds[:index].count(kind)}" for index, kind in enumerate(kinds))
+    def names_among(self, used: Sequence[Gpu]) -> tuple[str, ...]:
+        """llama.cpp's names in that process. It sees only the local GPUs in use, but every device of each server."""
+        first_numbers, total = {}, 0
+        for endpoint in self.servers_of(used):
+            first_numbers[endpoint] = total
+            total += 1 + max(gpu.remote.device for gpu in self.gpus if gpu.remote and gpu.remote.endpoint == endpoint)
+        local = count()
+        return tuple(
+            f"RPC{first_numbers[gpu.remote.endpoint] + gpu.remote.device}" if gpu.remote else f"CUDA{next(local)}"
+            for gpu in used
+        )
 
 
 def driver_reserve(total_bytes: int) -> int:

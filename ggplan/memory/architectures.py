@@ -31,12 +31,13 @@ class Rule(NamedTuple):
     adds_to_residual: bool = False  # the sum after the FFN overwrites the residual, not the FFN's result
     flash_attn: bool = True
     rope: bool = True
+    weights_first: bool = False  # the router's weights scale the experts' input, not their output
     # Tensors that its graph has and ggplan's lacks: of the residual's size, and of one head's scores.
     spare_residuals: int = 0
     spare_scores: int = 0
 
 
-_ENCODER = Rule(cacheless=True, headless=True)
+_ENCODER = Rule(cacheless=True, headless=True, spare_residuals=1)
 _BY_KV_HEADS = Rule(recurrent="no_kv_heads")
 _GROUPS = {
     "bert jina-bert-v2 jina-bert-v3 nomic-bert nomic-bert-moe neo-bert modern-bert eurobert gemma-embedding "
@@ -54,7 +55,7 @@ _GROUPS = {
     "afmoe exaone-moe limite mellum muse-glimmer olmo2": Rule(4),
     "cohere2moe laguna": Rule(4, dense_first=True),
     "smallthinker": Rule(4, dense_first=True, forced_window=4096),
-    "llama4": Rule(4, default_window=8192, forced_window=8192),
+    "llama4": Rule(4, default_window=8192, forced_window=8192, weights_first=True),
     "exaone4": Rule(4, default_window=4096, window_needs_blocks=64),
     "beam dflash domynedge flint gemma4-assistant granite_swa kolibri1 maion-coder maple mimo2 muse-spark spark2_5 "
     "step35": Rule(0),
@@ -86,7 +87,7 @@ _GROUPS = {
 _RULES = {name: rule for names, rule in _GROUPS.items() for name in names.split()}
 _GRAPH_DETAILS: dict[str, dict[str, Any]] = {
     "bert jina-bert-v2 bloom gpt2 jais jamba mpt nemotron_h nemotron_h_moe refact starcoder": {"rope": False},
-    "dream llada falcon-h1 hrm_text k2-horizon limite llama4 phi2 plamo ricursive": {"spare_residuals": 2},
+    "dream llada falcon-h1 hrm_text k2-horizon limite phi2 plamo ricursive": {"spare_residuals": 2},
     "deepseek4 deepseek41 minimax-m3": {"spare_scores": 3},
     "inkling2 inkling2_loop": {"spare_scores": 10},
 }

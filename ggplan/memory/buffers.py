@@ -15,7 +15,7 @@ from ggplan.units import MiB
 
 _UNVERIFIED_BYTES = 64 * MiB
 _FOREIGN = -1
-_REPEATS = 2  # the residual stream can alternate between two addresses
+_REPEATS = 3  # addresses take a few layers to settle into a cycle
 _CPU_KERNELS = Kernels((0, 0), 0, local=False)
 
 
@@ -100,7 +100,7 @@ class BufferSizer:
             steps.append(None)
             graphs.append(_FOREIGN)
 
-        kept = _representatives(graphs)
+        kept = _representatives(graphs, 1 if view.rough else _REPEATS)
         key = (tuple([graphs[at] for at in kept]), view[1:], place, kernels.graph_class)
         if (key, kernels) not in self._computes:
             if key not in self._replays:
@@ -137,15 +137,15 @@ class BufferSizer:
         return size * 5 // 4 + _UNVERIFIED_BYTES, pool * 5 // 4 + _UNVERIFIED_BYTES
 
 
-def _representatives(graphs: Sequence[int]) -> list[int]:
-    """The positions worth replaying: a stretch is cut out once each of its steps has been seen twice."""
+def _representatives(graphs: Sequence[int], repeats: int) -> list[int]:
+    """The positions worth replaying: a stretch is cut out once each of its steps has been seen `repeats` times."""
     seen: dict[tuple[int, int], int] = {}
     kept: list[int] = []
     start = 0  # kept[start:] has shown nothing new
     for at, graph in enumerate(graphs):
         pair = (graphs[at - 1] if at else _FOREIGN, graph)
         seen[pair] = count = seen.get(pair, 0) + 1
-        if count <= _REPEATS:
+        if count <= repeats:
             kept.append(at)
             start = len(kept) - 1
             continue

@@ -63,4 +63,5 @@ class Mtp:
         layout = self._sizer.layout
         layers = [(layout.input, Site(HOST)), (layout.slots[0], site), (layout.output, Site(HERE))]
         buffers = self._sizer.on_device(View(layers, HERE, True, pipeline), kernels)
-        return _with_sampler(Buffers(0, 0, buffers.compute, buffers.pool), layout, self._sizer.config)
+        hidden_states = 4 * layout.width * self._sizer.config.batch  # the main context keeps a batch of them
+        return _with_sampler(Buffers(0, hidden_states, buffers.compute, buffers.pool), layout, self._sizer.config)

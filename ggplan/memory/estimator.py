@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ggplan.errors import UsageError
-from ggplan.hardware.rig import Gpu, Rig, device_names
+from ggplan.hardware.rig import Gpu, Rig
 from ggplan.memory import overhead
 from ggplan.memory.buffers import Buffers, BufferSizer, Weights
 from ggplan.memory.companions import Draft, Mtp
@@ -30,6 +30,8 @@ from ggplan.model.model import Model, Workload
 from ggplan.settings import Settings
 from ggplan.units import MiB
 
+_REGROWTH_RESIDUALS = 8
+
 
 class Loaded(NamedTuple):
     """A workload, laid out. It is shared by every configuration that is tried."""
@@ -52,6 +54,7 @@ class Role(NamedTuple):
     drafts: bool
     all_slots_on_gpus: bool
     pipeline: bool
+    rough: bool = False
 
 
 class Estimate(NamedTuple):
@@ -116,13 +119,11 @@ class Estimator:
     def estimate(self, placement: Placement) -> Estimate:
         slots = len(self.layout.slots)
         homes, ranges = placement.homes(slots), placement.slot_ranges(slots)
-        gpus = tuple(self.rig.gpus[index] for index in placement.gpus)
-        stager = next((index for index in placement.gpus if not self.rig.gpus[index].remote), None)
-        drafter = self.draft_device(placement)
-        devices = []
-        for at, (index, name) in enumerate(zip(placement.gpus, device_names(gpus), strict=True)):
-            role = Role(at == 0, index == stager, index == drafter, not ranges[CPU], placement.pipeline)
-            devices.append(replace(self.device(index, homes, placement.moves, role), name=name, slots=ranges[index]))
+        names = self.rig.names_among([self.rig.gpus[index] for index in placement.gpus])
+        devices = [
+            replace(self.device(gpu, homes, placement.moves, self.role(placement, gpu)), name=name, slots=ranges[gpu])
+            for gpu, name in zip(placement.gpus, names, strict=True)
+        ]
         shared = sum(device.used_bytes + device.margin_bytes for device in devices if device.gpu.integrated)
         return Estimate(tuple(devices), *self.host(placement, shared))
 
@@ -142,6 +143,12 @@ class Estimator:
         draft = self.loaded.draft
         return draft is not None and (not draft.layout.verified or not draft.layout.blocks[0].tensors)
 
+    def role(self, placement: Placement, gpu: int) -> Role:
+        stager = next((index for index in placement.gpus if not self.rig.gpus[index].remote), None)
+        drafts = self._draft is not None and gpu == self.draft_device(placement)
+        all_slots = sum(placement.counts) == len(self.layout.slots)
+        return Role(gpu == placement.gpus[0], gpu == stager, drafts, all_slots, placement.pipeline)
+
     def draft_device(self, placement: Placement) -> int:
         return placement.homes(len(self.layout.slots))[-1] if self.draft_on is None else self.draft_on
 
@@ -151,7 +158,14 @@ class Estimator:
         kernels = kernels_of(gpu)
         offload_to = HOST if not config.op_offload else HERE if role.stages else ELSEWHERE
         layers = sites_for(self.layout, homes, moves, index, role.stages)
-        total = self.sizer.on_device(View(layers, offload_to, role.all_slots_on_gpus, role.pipeline), kernels)
+        total = self.sizer.on_device(
+            View(layers, offload_to, role.all_slots_on_gpus, role.pipeline, role.rough), kernels
+        )
+
+        if role.stages and any(site.home == HOST or HOST in dict(site.moves).values() for _, site in layers[1:]):
+            # Decoding gives another graph, so the buffer is laid out again for each prompt, and may come out larger.
+            regrowth = min(total.compute // 8, _REGROWTH_RESIDUALS * 4 * config.tokens * self.layout.width)
+            total = total.plus(Buffers(pool=regrowth))
 
         companions = {}
         if self.loaded.projector and role.first and self.settings.mmproj_offload:

@@ -14,7 +14,6 @@ _DYNAMIC = {
     "gemma4v": (1120, 3), "gemma4uv": (1120, 1), "minimax_m3": (576, 2), "lfm2": (256, 2),
 }  # fmt: skip
 _WINDOWED = ("qwen2.5vl_merger", "qwen2.5o", "youtuvl", "exaone4_5", "mimovl")
-_BATCH_TOKENS = 1024  # small images are encoded together, up to this many tokens
 _AUDIO_POSITIONS = 1500
 
 
@@ -22,10 +21,9 @@ def projector_buffers(projector: Model, kernels: Kernels, flash_attn: bool, imag
     weights = sum(map(tensor_bytes, projector.tensors.values()))
     total = Buffers(weights)
     if projector.number("vision.block_count"):
-        patches, images = _patches(projector, image_max_tokens)
-        total = total.plus(_encoder(projector, "vision", patches, images, kernels, flash_attn))
+        total = total.plus(_encoder(projector, "vision", _patches(projector, image_max_tokens), kernels, flash_attn))
     if projector.number("audio.block_count"):
-        total = total.plus(_encoder(projector, "audio", _AUDIO_POSITIONS, 1, kernels, flash_attn))
+        total = total.plus(_encoder(projector, "audio", _AUDIO_POSITIONS, kernels, flash_attn))
     return total
 
 
@@ -33,35 +31,33 @@ def _kind(projector: Model) -> str:
     return projector.text("clip.vision.projector_type") or projector.text("clip.projector_type")
 
 
-def _patches(projector: Model, image_max_tokens: int | None) -> tuple[int, int]:
-    """The patches of the largest image, and how many images share a graph."""
+def _patches(projector: Model, image_max_tokens: int | None) -> int:
+    """The patches of the largest image."""
     patch = max(1, projector.number("vision.patch_size"))
     tokens, merge = _DYNAMIC.get(_kind(projector), (0, 1))
     merge = projector.number("vision.spatial_merge_size") or projector.number("vision.projector.scale_factor") or merge
     if not tokens and not projector.number("vision.image_max_pixels"):
-        patches = max(1, (projector.number("vision.image_size") // patch) ** 2)
-        return patches, 1
+        return max(1, (projector.number("vision.image_size") // patch) ** 2)
     if image_max_tokens:
-        return image_max_tokens * merge**2, 1
-    return max(tokens * merge**2, projector.number("vision.image_max_pixels") // patch**2), 1
+        return image_max_tokens * merge**2
+    return max(tokens * merge**2, projector.number("vision.image_max_pixels") // patch**2)
 
 
-def _encoder(projector: Model, mode: str, patches: int, images: int, kernels: Kernels, flash_attn: bool) -> Buffers:
+def _encoder(projector: Model, mode: str, patches: int, kernels: Kernels, flash_attn: bool) -> Buffers:
     width = projector.number(f"{mode}.embedding_length")
     heads = max(1, projector.number(f"{mode}.attention.head_count"))
     prefix = f"{mode[0]}.blk.0."
     block = [tensor for name, tensor in projector.tensors.items() if name.startswith(prefix) and tensor.shape[1:]]
     hidden = max((max(tensor.shape) for tensor in block if ".ffn_" in tensor.name), default=4 * width)
-    rows = patches * images
     pixels = 3 * projector.number("vision.patch_size") ** 2 if mode == "vision" else 2 * width
     # A gated FFN holds three hidden tensors; attention holds Q, K, V, their rotated copies and its result.
     copies = 3 if f"{prefix}ffn_gate.weight" in projector.tensors else 1
     deepstack = sum(name.startswith("v.deepstack.") and name.endswith("fc2.weight") for name in projector.tensors)
     held = 2 * pixels + 3 * width + 2 * deepstack * projector.number("vision.projection_dim") // 4
-    compute = 4 * rows * (held + max(copies * hidden, 5 * width))
-    pool = max((kernels.matmul_scratch(t.type, t.shape[0], t.shape[1], rows) for t in block), default=0)
+    compute = 4 * patches * (held + max(copies * hidden, 5 * width))
+    pool = max((kernels.matmul_scratch(t.type, t.shape[0], t.shape[1], patches) for t in block), default=0)
     if _kind(projector) in _WINDOWED:
-        compute += 6 * patches**2  # the window mask, in f32 and in f16
+        compute += (2 if flash_attn else 4) * patches**2  # the window mask
     if flash_attn and width // heads in FLASH_HEAD_SIZES:
-        return Buffers(0, 0, compute, max(pool, kernels.flash_attention_scratch(width // heads, rows * heads)))
-    return Buffers(0, 0, compute + 4 * heads * patches * rows, pool)
+        return Buffers(0, 0, compute, max(pool, kernels.flash_attention_scratch(width // heads, patches * heads)))
+    return Buffers(0, 0, compute + 4 * heads * patches * patches, pool)

@@ -21,3 +21,4 @@ class View(NamedTuple):
     offload_to: int  # where a prompt's ops on host weights run
     all_slots_on_gpus: bool
     pipeline: bool = False
+    rough: bool = False  # replay each kind of layer once: quick, and now and then a tensor short

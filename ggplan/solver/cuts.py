@@ -47,7 +47,9 @@ def likely_cuts(
         for slot in slots:
             for load in loads:
                 part = _fullest_part(problem, left, slot, bare_room if (slot, load) == (left.slot_end, room) else load)
-                cuts.update((slot, near) for near in {part - 1, part, first[slot]} if left.part <= near <= left.part_end)
+                cuts.update(
+                    (slot, near) for near in {part - 1, part, first[slot]} if left.part <= near <= left.part_end
+                )
                 if part < left.part_end:  # and up to the next whole layer
                     cuts.add((slot, min(left.part_end, first[problem.parts.slots[part] + 1])))
     runs = (Run(left.gpu, slot, left.slot_end, part, left.part_end) for slot, part in cuts)

@@ -21,7 +21,7 @@ def refusals(solver: Solver, solution: Solution) -> list[str]:
     if lacking := host.unpageable_shortfall:
         pool = "Memory, which the GPU shares," if host.shared_bytes else "Host RAM"
         found.append(
-            f"{pool} is {format_size(lacking)} short: the plan needs {format_size(host.used_bytes - host.mapped_bytes)} "
+            f"{pool} is {format_size(lacking)} short: the plan needs {format_size(host.free_bytes + lacking)} "
             f"that cannot be paged out, and {format_size(host.free_bytes)} is free."
         )
     return found

@@ -6,7 +6,7 @@ from heapq import heapify, heappop, heappush
 from ggplan.memory.placement import split_slots
 from ggplan.solver.problem import Problem, Run
 from ggplan.solver.room import Room
-from ggplan.solver.speed import GPU_HOP
+from ggplan.solver.speed import OVERRIDE_COST
 
 _UNKNOWN = -1
 
@@ -44,15 +44,9 @@ def solve_fixed_shares(problem: Problem, on_gpu: bool) -> tuple[Run, ...] | None
             return []
         if not problem.host_holds(host_slots, host_parts):
             return []
-        time = problem.host_time(host_slots) + sum(problem.run_time(_less(run, host_parts)) for run in runs)
-        crossed = parts.layers_up[host_parts] - parts.layers_below[host_slots]
-        return [
-            (
-                time + problem.spill_time(runs[0].gpu, host_slots, host_parts) + 2 * GPU_HOP * crossed,
-                host_slots,
-                host_parts,
-            )
-        ]
+        runs = runs_for_shares(problem, host_slots, host_parts)
+        cost = 1 if problem.is_whole(runs) or pins.moves else OVERRIDE_COST
+        return [(problem.time(runs) * cost, host_slots, host_parts)]
 
     counts = range(1 if on_gpu else problem.slot_count) if pins.host_slots is None else [pins.host_slots]
     # Each count enters the queue at its host's time alone, and is worked out only if it comes to the front.
@@ -70,7 +64,3 @@ def solve_fixed_shares(problem: Problem, on_gpu: bool) -> tuple[Run, ...] | None
         for entry in candidate(host_slots, host_parts + 1):
             heappush(queue, entry)
     return None
-
-
-def _less(run: Run, host_parts: int) -> Run:
-    return run._replace(part=max(run.part, host_parts), part_end=max(run.part_end, host_parts))

@@ -46,7 +46,7 @@ def launch_settings(solution: Solution) -> Settings:
         overrides=overrides,
         n_cpu_moe=n_cpu_moe,
         n_cpu_ffn=n_cpu_ffn,
-        rpc=tuple(dict.fromkeys(device.gpu.remote.endpoint for device in estimate.devices if device.gpu.remote)),
+        rpc=estimator.rig.servers_of([device.gpu for device in estimate.devices]),
         draft_devices=(() if drafter == CPU else (names[drafter],)) if has_draft else None,
         draft_gpu_layers=estimator.draft_gpu_layers * (drafter != CPU) if has_draft else None,
         spec_type=settings.spec_type or (("draft-simple",) if has_draft and not estimator.drafts_by_sidecar else ()),

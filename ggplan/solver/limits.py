@@ -94,7 +94,9 @@ def _largest_with_host(solver: Solver, size: Callable[[int], Size], most: int, m
     def fits(strides: int, checked: bool) -> bool:
         return solver.quick_time(size(min(strides * stride, most)), checked, may_page) is not None
 
-    found = largest(-(-most // stride), lambda strides: fits(strides, False), -(-guess // stride))
+    found = -(-most // stride)
+    if guess < most:
+        found = largest(found, lambda strides: fits(strides, False), guess // stride)
     return min(most, stride * largest(found, lambda strides: fits(strides, True), found))
 
 

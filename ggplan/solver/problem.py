@@ -88,6 +88,8 @@ class Problem:
         # GPUs with the same number can swap places without changing anything.
         twins: dict[object, int] = {}
         self.likeness = {gpu: twins.setdefault(self._traits(gpu), gpu) for gpu in pins.gpus}
+        settings = estimator.settings
+        self.may_pipeline = offloads and not (settings.overrides or settings.n_cpu_moe or settings.n_cpu_ffn)
         self._best_link = max(pins.gpus, key=self._link, default=CPU)
         self._usages: dict[object, DeviceUsage] = {}
 
@@ -130,6 +132,19 @@ class Problem:
         untouched = min(below[run.slot_end], parts.layers_down[run.part_end])
         whole_from = min(untouched, max(below[run.slot], parts.layers_up[run.part]))
         return 2 * GPU_HOP * (whole_from - min(below[run.slot], parts.layers_down[run.part]))
+
+    def time(self, runs: Sequence[Run]) -> float:
+        """Seconds per token for a whole split, less the cost of having overrides."""
+        time = self.host_time(runs[0].slot) + sum(self.run_time(run) + self.crossing_time(run) for run in runs)
+        stager = next((run for run in runs if self._link(run.gpu)), runs[0])
+        return time + self.spill_time(stager.gpu, runs[0].slot, runs[0].part)
+
+    def pipelines(self, runs: Sequence[Run]) -> bool:
+        """Whether llama.cpp turns pipeline parallelism on for `runs`, unless ggplan adds an override to stop it."""
+        return self.may_pipeline and len(runs) > 1 and not runs[0].slot and self.is_whole(runs)
+
+    def is_whole(self, runs: Sequence[Run]) -> bool:
+        return all(run.part == self.parts.first[run.slot] for run in runs)
 
     def host_time(self, slots: int) -> float:
         """Seconds per token for whole layers on the host."""
@@ -181,7 +196,9 @@ class Problem:
 
     def roles(self, runs: Sequence[Run], pipeline: bool) -> list[tuple[Run, Role]]:
         stager = next((run for run in runs if self._link(run.gpu)), None)
-        return [(run, Role(run is runs[0], run is stager, self.drafts(run), not runs[0].slot, pipeline)) for run in runs]
+        return [
+            (run, Role(run is runs[0], run is stager, self.drafts(run), not runs[0].slot, pipeline)) for run in runs
+        ]
 
     def shortfall(self, runs: Sequence[Run], pipeline: bool = False) -> int:
         """The most that any GPU lacks; not positive if each holds its run."""

@@ -20,6 +20,7 @@ class Duty(NamedTuple):
     drafts: bool = False
     stages_slots: bool = False
     stages_parts: bool = False
+    pipeline: bool = False
 
 
 class Room:
@@ -32,7 +33,15 @@ class Room:
         problem = self._problem
         spills = host_parts > problem.parts.first[host_slots]
         projects = first and problem.estimator.loaded.projector is not None
-        return Duty(run.slot < run.slot_end, projects, problem.drafts(run), stages and host_slots > 0, stages and spills)
+        shared = run.slot_end - run.slot < problem.slot_count
+        return Duty(
+            run.slot < run.slot_end,
+            projects,
+            problem.drafts(run),
+            stages and host_slots > 0,
+            stages and spills,
+            self._pipeline and problem.may_pipeline and shared and not host_slots,
+        )
 
     def likely(self, gpu: int, duty: Duty = Duty()) -> float:  # noqa: B008
         return self._learned.get((gpu, duty)) or self._reference(gpu, duty)[0]
@@ -58,8 +67,8 @@ class Room:
             if duty.stages_parts:
                 host_parts = parts.first[parts.slots[min(host_parts, parts.count - 1)] + 1]
             run = Run(gpu, host_slots, problem.slot_count if duty.has_slots else host_slots, host_parts, parts.count)
-            stages = duty.stages_slots or duty.stages_parts or (duty.has_slots and not self._pipeline)
-            role = Role(duty.first, stages, duty.drafts, not host_slots, self._pipeline)
+            stages = duty.stages_slots or duty.stages_parts or (duty.has_slots and not duty.pipeline)
+            role = Role(duty.first, stages, duty.drafts, not host_slots, duty.pipeline, rough=True)
             usage = problem.usage(run, role, host_slots, host_parts)
             doubt = _DOUBT_BYTES + _DOUBT_SHARE * (usage.compute_bytes + usage.scratch_bytes)
             self._references[gpu, duty] = usage.headroom_bytes + problem.size(run), doubt

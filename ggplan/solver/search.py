@@ -24,7 +24,7 @@ _RETRIES = 4
 
 class Scope(NamedTuple):
     on_gpu: bool = False  # nothing more may go to the host
-    pipeline: bool = False
+    pipeline: bool = False  # no override is added, so llama.cpp pipelines where it can
     checked: bool = True  # false trusts the likely room, which is enough for a curve
 
 
@@ -76,19 +76,21 @@ class Search:
                 if not found or self._confirm(*found[0], learns=True):
                     break
 
-    def exhaust(self, work: float) -> float:
+    def exhaust(self, work: float, whole_layers: bool) -> float:
         """Search everything, for at most `work` bounds. Returns a time that no split can beat."""
         rooms = {gpu: self._room.at_most(gpu) for gpu in self.problem.pins.gpus}
-        bound, self._work_left = Bound(self.problem, rooms, not self.scope.on_gpu), work
+        bound, self._work_left = Bound(self.problem, rooms, not self.scope.on_gpu and not whole_layers), work
         for least, host_slots in self._roots(bound):
             if least >= self.best_time * _TIE:
                 break
             try:
-                for time, runs in self._descend(_Pass(host_slots, bound, None, False)):
+                for time, runs in self._descend(_Pass(host_slots, bound, None, whole_layers)):
                     if self._confirm(time, runs, learns=False):
                         break
             except _OutOfWorkError:
+                self._work_left = inf
                 return min(least, self.best_time)
+        self._work_left = inf
         return self.best_time
 
     def _roots(self, bound: Bound) -> list[tuple[float, int]]:
@@ -120,13 +122,15 @@ class Search:
     def _confirm(self, time: float, runs: tuple[Run, ...], learns: bool) -> bool:
         """Price each run exactly, and take the split if all fit."""
         problem, host = self.problem, (runs[0].slot, runs[0].part)
-        fits = True
-        for run, role in problem.roles(runs, self.scope.pipeline) if self.scope.checked else ():
+        fits, pipeline = True, self.scope.pipeline and problem.pipelines(runs)
+        for run, role in problem.roles(runs, pipeline) if self.scope.checked else ():
             self._spend(1 if problem.is_priced(run, role, *host) else _PRICING_WORK)
             if (headroom := problem.usage(run, role, *host).headroom_bytes) < 0:
                 if not learns:
                     return False
-                self._room.learn(run.gpu, self._room.duty(run, role.first, role.stages, *host), problem.size(run) + headroom)
+                self._room.learn(
+                    run.gpu, self._room.duty(run, role.first, role.stages, *host), problem.size(run) + headroom
+                )
                 fits = False
         if fits:
             self.offer(runs, time)
@@ -169,7 +173,9 @@ class Search:
                 continue
             # Unless the order is given, a GPU that need not be full can come first and take the remainder.
             partly = faster_room if problem.pins.ordered or gpu in problem.pins.required else 0
-            duty = self._room.duty(left, False, not needs_stager and not remote, step.host_slots, left.part)
+            duty = self._room.duty(
+                left._replace(slot=left.slot + 1), False, not needs_stager and not remote, step.host_slots, left.part
+            )
             room = self._room.likely(gpu, duty._replace(has_slots=True))
             bare = room if whole_layers or len(problem.pins.gpus) < 2 else self._room.likely(gpu, Duty(has_slots=False))
             for run in likely_cuts(problem, left, room, bare, partly, whole_layers):
@@ -216,7 +222,12 @@ class Search:
         while (part := bisect_left(parts.sizes, parts.sizes[run.part] + short, run.part)) <= last_part:
             run, short = Run(gpu, run.slot, run.slot_end, part, run.part_end), 1.0
             self._spend(2)
-            time = state.time + problem.run_time(run) + problem.crossing_time(run) + problem.spill_time(gpu, run.slot, part)
+            time = (
+                state.time
+                + problem.run_time(run)
+                + problem.crossing_time(run)
+                + problem.spill_time(gpu, run.slot, part)
+            )
             if not problem.host_holds(run.slot, part):
                 return
             if time >= self.best_time * _TIE:

@@ -8,16 +8,17 @@ from ggplan.solver.fixed_shares import runs_for_shares, solve_fixed_shares
 from ggplan.solver.problem import Problem, Run
 from ggplan.solver.room import Room
 from ggplan.solver.search import Scope, Search
+from ggplan.solver.speed import OVERRIDE_COST
 
-# Bounds that the exhaustive pass may evaluate. A count, unlike a clock, gives every machine the same plan.
-EXHAUSTIVE_WORK = 12_000
+# Bounds that an exhaustive pass may evaluate. A count, unlike a clock, gives every machine the same plan.
+_EXHAUSTIVE_WORK = 5_000
+_TYPICAL_SLOTS = 32
 
 
 class Split(NamedTuple):
     runs: tuple[Run, ...]  # empty if the host holds everything
-    fits: bool  # on the GPUs; the host is checked with the whole estimate
     pipeline: bool = False
-    gap: float = 0.0
+    gap: float = 0.0  # how much faster another split could be
 
 
 def quick_split(problem: Problem, on_gpu: bool, checked: bool = True) -> tuple[Run, ...] | None:
@@ -27,95 +28,70 @@ def quick_split(problem: Problem, on_gpu: bool, checked: bool = True) -> tuple[R
         return None if on_gpu else ()
     if pins.complete:
         runs = runs_for_shares(problem, pins.host_slots or 0)
-        return runs if problem.shortfall(runs, _pipelines(problem, runs)) <= 0 else None
+        return runs if problem.shortfall(runs, problem.pipelines(runs)) <= 0 else None
     if pins.shares:
         return solve_fixed_shares(problem, on_gpu)
     search = Search(problem, Scope(on_gpu, checked=checked))
-    search.narrow(1, whole_layers=True, tries=1)
-    if problem.parts.count and not (on_gpu and search.best):
+    if on_gpu or not problem.parts.count:
+        search.narrow(1, whole_layers=True, tries=1)
+    if problem.parts.count and not search.best:
         search.narrow(2 if on_gpu and len(pins.gpus) <= 4 else 1, whole_layers=False, tries=1)
     return search.best
 
 
-def best_split(
-    problem: Problem, on_gpu: bool, known: tuple[Run, ...] | None = None, work: float = EXHAUSTIVE_WORK
-) -> Split:
+def best_split(problem: Problem, on_gpu: bool, known: tuple[Run, ...] | None = None) -> Split:
     """The fastest split; or, if none fits, the one to show in a refusal. `known` is one that is known to fit."""
     pins = problem.pins
     if not pins.gpus:
-        return Split((), True)
+        return Split(())
     if pins.complete:
         runs = runs_for_shares(problem, pins.host_slots or 0)
-        return Split(runs, problem.shortfall(runs, _pipelines(problem, runs)) <= 0, _pipelines(problem, runs))
-    gap = 0.0
-    if pins.shares:
-        found = solve_fixed_shares(problem, on_gpu)
-    else:
-        search = Search(problem, Scope(on_gpu))
-        if (
-            not on_gpu
-            and pins.host_slots is None
-            and not pins.required
-            and problem.host_holds(problem.slot_count, problem.parts.count)
-        ):
-            search.offer((), problem.host_time(problem.slot_count))
-        search.narrow(3, whole_layers=True, tries=2)
-        if problem.parts.count:
-            search.narrow(1, whole_layers=False, tries=3)
-            search.narrow(4, whole_layers=False, tries=2)
-        if known:
-            search.offer(known, problem.speed.decode_time(problem.placement(known)))
-        least = search.exhaust(work)
-        found, gap = search.best, search.best_time / least - 1 if least < search.best_time < inf else 0.0
+        return Split(runs, problem.pipelines(runs))
+    found, gap = (solve_fixed_shares(problem, on_gpu), 0.0) if pins.shares else _search(problem, on_gpu, known)
     if found is None:
         runs = _nearest_miss(problem, on_gpu)
-        return Split(runs, problem.shortfall(runs) <= 0)
-    if not pins.shares:
-        found = _balance(problem, found)
-    pipelined = _pipelined(problem, found)
-    return Split(pipelined or found, True, pipelined is not None, gap)
+        return Split(runs, problem.pipelines(runs) and problem.shortfall(runs) > 0)
+    pipeline = problem.pipelines(found) and problem.shortfall(found, pipeline=True) <= 0
+    return Split(found if pins.shares else _balance(problem, found, pipeline), pipeline, gap)
 
 
-def _pipelines(problem: Problem, runs: tuple[Run, ...]) -> bool:
-    """Whether llama.cpp turns pipeline parallelism on for `runs`, unless an override stops it."""
-    settings, first = problem.estimator.settings, problem.parts.first
-    overridden = settings.overrides or settings.n_cpu_moe or settings.n_cpu_ffn
-    whole = all(run.part == first[run.slot] for run in runs)
-    return len(runs) > 1 and not runs[0].slot and whole and settings.kv_offload and not overridden
+def _search(problem: Problem, on_gpu: bool, known: tuple[Run, ...] | None) -> tuple[tuple[Run, ...] | None, float]:
+    """First with no override of ggplan's own, then with: those must be faster by `OVERRIDE_COST`."""
+    pins, parts = problem.pins, problem.parts
+    width = 4 if len(pins.gpus) <= 8 else 2
+    work = _EXHAUSTIVE_WORK * max(1, _TYPICAL_SLOTS / problem.slot_count) ** 2  # a shallow model is quick to price
+
+    plain = Search(problem, Scope(on_gpu, pipeline=True))
+    may_use_no_gpu = not on_gpu and pins.host_slots is None and not pins.required
+    if may_use_no_gpu and problem.host_holds(problem.slot_count, parts.count):
+        plain.offer((), problem.host_time(problem.slot_count))
+    plain.narrow(width, whole_layers=True, tries=2)
+
+    cost = 1 if pins.moves else OVERRIDE_COST
+    free = Search(problem, Scope(on_gpu))
+    free.best_time = plain.best_time / cost
+    if known:
+        free.offer(known, problem.time(known))
+    free.narrow(1, whole_layers=not parts.count, tries=3)
+    free.narrow(width, whole_layers=not parts.count, tries=1)
+    least = free.exhaust(work, whole_layers=not parts.count) * cost
+
+    if free.best:
+        plain.best, plain.best_time = free.best, free.best_time * cost
+    least = min(least, plain.exhaust(work / 2, whole_layers=True))
+    return plain.best, plain.best_time / least - 1 if least * (1 + 1e-9) < plain.best_time < inf else 0.0
 
 
-def _pipelined(problem: Problem, runs: tuple[Run, ...]) -> tuple[Run, ...] | None:
-    """A split that is as fast and has room for the pipeline's copies, which speed up prompts."""
-    if not _pipelines(problem, runs):
-        return None
-    if problem.shortfall(runs, pipeline=True) <= 0:
-        return runs
-    if problem.pins.shares:
-        return None
-    search = Search(problem, Scope(on_gpu=True, pipeline=True))
-    search.best_time = problem.speed.decode_time(problem.placement(runs)) * (1 + 1e-6)
-    search.narrow(3, whole_layers=True, tries=1)
-    return search.best and _balance(problem, search.best, pipeline=True)
-
-
-def _balance(problem: Problem, runs: tuple[Run, ...], pipeline: bool = False) -> tuple[Run, ...]:
+def _balance(problem: Problem, runs: tuple[Run, ...], pipeline: bool) -> tuple[Run, ...]:
     """Among GPUs of one speed any cut is as fast, so leave each the same share of its room."""
-    first = problem.parts.first
-    if len({problem.speed.rates[run.gpu] for run in runs}) != 1 or any(run.part != first[run.slot] for run in runs):
+    if len({problem.speed.rates[run.gpu] for run in runs}) != 1 or len(runs) < 2 or not problem.is_whole(runs):
         return runs
-    even = _proportional(
-        problem,
-        sorted(run.gpu for run in runs) if _interchangeable(problem, runs) else [run.gpu for run in runs],
-        runs[0].slot,
-    )
-    as_fast = problem.speed.decode_time(problem.placement(even)) <= problem.speed.decode_time(
-        problem.placement(runs)
-    ) * (1 + 1e-9)
+    gpus = [run.gpu for run in runs]
+    if not problem.pins.ordered and len({problem.likeness[gpu] for gpu in gpus}) == 1:
+        gpus.sort()
+    even = _proportional(problem, gpus, runs[0].slot)
+    as_fast = len(even) == len(runs) and problem.time(even) <= problem.time(runs) * (1 + 1e-9)
     return even if as_fast and problem.shortfall(even, pipeline) <= 0 else runs
-
-
-def _interchangeable(problem: Problem, runs: tuple[Run, ...]) -> bool:
-    return not problem.pins.ordered and len({problem.likeness[run.gpu] for run in runs}) == 1
 
 
 def _proportional(problem: Problem, gpus: list[int], host_slots: int) -> tuple[Run, ...]:
@@ -132,7 +108,7 @@ def _proportional(problem: Problem, gpus: list[int], host_slots: int) -> tuple[R
 
 def _nearest_miss(problem: Problem, on_gpu: bool) -> tuple[Run, ...]:
     pins = problem.pins
-    if pins.host_slots is None and not on_gpu and not pins.required:
+    if pins.host_slots is None and not on_gpu and not pins.required and not pins.shares:
         return ()
     host_slots = pins.host_slots or 0
     return runs_for_shares(problem, host_slots) if pins.shares else _proportional(problem, list(pins.gpus), host_slots)

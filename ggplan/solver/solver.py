@@ -74,7 +74,7 @@ class Solver:
 
     def quick_time(self, size: Size, checked: bool = True, may_page: bool = True) -> Outcome | None:
         """The speed of a good split, or None if none fits. Unchecked, it trusts each GPU's likely room."""
-        key = (size, checked)
+        key = (size, checked or (size, True) in self._quick)
         if key not in self._quick:
             problem = self.problem(size)
             runs = quick_split(problem, self.stays_on_gpu, checked)

@@ -14,6 +14,7 @@ _DENSE_EFFICIENCY, _MOE_EFFICIENCY, _HOST_EFFICIENCY = 0.65, 0.5, 0.85
 HOST_CACHE_COST = 6  # attention on the CPU is bound by arithmetic: a cache byte costs this many weight bytes
 GPU_HOP = 10e-6  # seconds to hand the residual stream to another GPU
 HOST_HOP = 40e-6  # to the CPU or back, with the threads' wake-up
+OVERRIDE_COST = 1.01  # a plan with overrides must be this much faster, or it ties with whole layers
 _DISK_BANDWIDTH = 2 * GB_PER_S
 
 _FLOPS_PER_SM = {6: 0.25e12, 7: 0.45e12, 8: 0.75e12, 9: 1.3e12, 10: 1.8e12}  # sustained, by major capability
@@ -92,7 +93,8 @@ class SpeedModel:
             if paged_share:
                 on_host = sum(read for name, read in self.reads.by_name[slot].items() if moves.get(name, home) == CPU)
                 time += paged_share * on_host / _DISK_BANDWIDTH
-        return time
+        could_pipeline = len(placement.gpus) > 1 and homes[0] != CPU and self.config.kv_offload
+        return time * (OVERRIDE_COST if placement.moves or (could_pipeline and not placement.pipeline) else 1)
 
     def speed(self, placement: Placement, paged_share: float = 0.0) -> Speed:
         homes = placement.homes(len(self.layout.slots))

@@ -82,7 +82,7 @@ def _latent(g: Builder, x: Node) -> Node:
     absorbed = g.project(query.view(), "attn_k_b") if g.has("attn_k_b") else query.view()
     positional = _rope(g, query.view(g.floats(layer.heads * rope_length)))
     query = g.op(g.floats(layer.heads * layer.key_length), absorbed, positional)
-    rotation = g.caches.rotations(layer)[0]
+    rotation = 0 if g.layout.mla else g.caches.rotations(layer)[0]  # a latent cache has the matrix, and no use for it
     query = _rotate(g, query, rotation)
 
     compressed = g.project(x, "attn_kv_a_mqa")
@@ -132,9 +132,9 @@ def _attend(g: Builder, query: Node, new: list[Node], expansion: str | None = No
     out_bytes = FLOAT * queries * layer.value_length
 
     if config.flash_attn:
-        for part, kind in enumerate(kinds):
-            if kind.name == "F32" and layer.cache is not Cache.NONE:
-                cache[part] = g.op(_HALF * elements[part], cache[part])
+        for part, length in enumerate((layer.key_length, layer.value_length)):
+            if (kinds * 2)[part].name == "F32":
+                cache[part] = g.op(_HALF * length * layer.kv_heads * cells * streams, cache[part])
         converted = sum(
             _HALF * count for kind, count in zip(kinds, elements, strict=True) if kind.name not in ("F16", "F32")
         )

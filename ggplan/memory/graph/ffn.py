@@ -75,8 +75,11 @@ def _route(g: Builder, x: Node) -> tuple[Node, Node, tuple[Node, ...]]:
     late_softmax = "ffn_gate_inp.bias" in g.layer.tensors
     probabilities = logits if late_softmax else g.map(logits)
     biased = "exp_probs_b.bias" in g.unused
-    choice = g.op(logits.size, g.apply(g.map(probabilities), "exp_probs_b.bias") if biased else probabilities).view()
+    ranked = g.apply(g.map(probabilities), "exp_probs_b.bias") if biased else probabilities
+    choice = g.op(logits.size, logits if g.layout.rule.weights_first else ranked).view()
     weights = g.op(g.floats(max(1, g.layer.experts_used)), probabilities.view(), choice)
+    if g.layout.rule.weights_first:
+        return choice, weights, ()
     if late_softmax:
         return choice, g.map(weights.view()), ()
     if model.number("expert_weights_norm", default=not biased and not model.has("expert_gating_func")):
@@ -97,13 +100,16 @@ def _routed(g: Builder, x: Node, shared: str | None) -> tuple[Node, Node | None]
     following = len(g.nodes)
     rows = g.norm(x, own_norm) if own_norm else x
     (g.nodes[following] if own_norm else g.op(0)).keep = held
+    weights_first = g.layout.rule.weights_first
+    if weights_first:
+        rows = g.map(g.op(rows.size * used, rows.view()), weights)
     hidden = _activate(g, rows.view(), "_exps", choice)
     shared_hidden = None
-    if shared and _fuses_shared_expert(g, shared):
+    if shared and not weights_first and _fuses_shared_expert(g, shared):
         shared_hidden = _activate(g, x, shared)
         shared_hidden.keep = (x, choice)
     experts = g.project_experts(hidden, "ffn_down_exps", choice)
-    weighted = g.map(experts, weights)
+    weighted = experts if weights_first else g.map(experts, weights)
     out = g.op(experts.size // used, weighted.view())
     if 1 < used <= _MOST_FUSED_EXPERTS:
         out.keep = (experts, weights)
