@@ -6,14 +6,14 @@ Usage: python -m scripts.write_fixtures [FOLDER]
 import sys
 from pathlib import Path
 
-from scripts.simgpu.zoo import ZOO
+from scripts.simgpu.zoo import MODELS
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def write_fixtures(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for name, model in ZOO.items():
+    for name, model in MODELS.items():
         model.write(name, None, folder)
 
 

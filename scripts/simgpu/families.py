@@ -62,13 +62,26 @@ def routed_ffn(m, i, lead, ff, moe):
 
 def mla(m, heads, q_rank, nope, v_dim, lead, ff, moe):
     m.ends().heads(heads, 1, 576, ff).set(
-        attention__value_length=512, attention__key_length_mla=nope + 64, attention__value_length_mla=v_dim,
-        attention__q_lora_rank=q_rank, attention__kv_lora_rank=512, rope__dimension_count=64)  # fmt: skip
+        attention__value_length=512,
+        attention__key_length_mla=nope + 64,
+        attention__value_length_mla=v_dim,
+        attention__q_lora_rank=q_rank,
+        attention__kv_lora_rank=512,
+        rope__dimension_count=64,
+    )
     for i in range(m.layers):
         m.norms(i, "attn_norm", "ffn_norm")
-        m.add(i, attn_q_a=(m.embd, q_rank), attn_q_a_norm=q_rank, attn_q_b=(q_rank, heads * (nope + 64)),
-              attn_kv_a_mqa=(m.embd, 576), attn_kv_a_norm=512, attn_k_b=(nope, 512, heads),
-              attn_v_b=(512, v_dim, heads), attn_output=(heads * v_dim, m.embd))  # fmt: skip
+        m.add(
+            i,
+            attn_q_a=(m.embd, q_rank),
+            attn_q_a_norm=q_rank,
+            attn_q_b=(q_rank, heads * (nope + 64)),
+            attn_kv_a_mqa=(m.embd, 576),
+            attn_kv_a_norm=512,
+            attn_k_b=(nope, 512, heads),
+            attn_v_b=(512, v_dim, heads),
+            attn_output=(heads * v_dim, m.embd),
+        )
         routed_ffn(m, i, lead, ff, moe)
     return m
 
@@ -79,8 +92,15 @@ def glm4moe(m, lead, ff, moe, qk_norm=False):
         m.norms(i, "attn_norm", "post_attention_norm")
         m.attention(i, 96, 8, 128, bias=True, qk_norm=qk_norm)
         routed_ffn(m, i, lead, ff, moe)
-    m.add(m.layers - 1, nextn__eh_proj=(2 * m.embd, m.embd), nextn__enorm=m.embd, nextn__hnorm=m.embd, nextn__shared_head_norm=m.embd,
-          nextn__embed_tokens=(m.embd, m.vocab), nextn__shared_head_head=(m.embd, m.vocab))  # fmt: skip
+    m.add(
+        m.layers - 1,
+        nextn__eh_proj=(2 * m.embd, m.embd),
+        nextn__enorm=m.embd,
+        nextn__hnorm=m.embd,
+        nextn__shared_head_norm=m.embd,
+        nextn__embed_tokens=(m.embd, m.vocab),
+        nextn__shared_head_head=(m.embd, m.vocab),
+    )
     return m
 
 
@@ -88,15 +108,32 @@ def delta_net(m, heads, kv, v_heads, ff, moe=None):
     inner = v_heads * 128
     conv = 2 * 16 * 128 + inner
     m.ends().heads(heads, kv, 256, ff).set(
-        ssm__conv_kernel=4, ssm__inner_size=inner, ssm__state_size=128, ssm__time_step_rank=v_heads, ssm__group_count=16,
-        full_attention_interval=4, rope__dimension_count=64, rope__dimension_sections=[11, 11, 10, 0])  # fmt: skip
+        ssm__conv_kernel=4,
+        ssm__inner_size=inner,
+        ssm__state_size=128,
+        ssm__time_step_rank=v_heads,
+        ssm__group_count=16,
+        full_attention_interval=4,
+        rope__dimension_count=64,
+        rope__dimension_sections=[11, 11, 10, 0],
+    )
     for i in range(m.layers):
         m.norms(i, "attn_norm", "post_attention_norm")
         if i % 4 == 3:
             m.attention(i, heads, kv, 256, q_factor=2, qk_norm=True)
         else:
-            m.add(i, attn_qkv=(m.embd, conv), attn_gate=(m.embd, inner), ssm_conv1d=(4, conv), ssm_dt__bias=v_heads, ssm_a=v_heads,
-                  ssm_beta=(m.embd, v_heads), ssm_alpha=(m.embd, v_heads), ssm_norm=128, ssm_out=(inner, m.embd))  # fmt: skip
+            m.add(
+                i,
+                attn_qkv=(m.embd, conv),
+                attn_gate=(m.embd, inner),
+                ssm_conv1d=(4, conv),
+                ssm_dt__bias=v_heads,
+                ssm_a=v_heads,
+                ssm_beta=(m.embd, v_heads),
+                ssm_alpha=(m.embd, v_heads),
+                ssm_norm=128,
+                ssm_out=(inner, m.embd),
+            )
         if moe:
             m.moe(i, *moe)
             m.set(expert_shared_feed_forward_length=ff).add(i, ffn_gate_inp_shexp=m.embd)
@@ -107,9 +144,16 @@ def delta_net(m, heads, kv, v_heads, ff, moe=None):
 def gemma4(m, heads, kv_local, kv_global, ff, moe=None):
     local = [i % 6 != 5 for i in range(m.layers)]
     m.ends(tied=True).heads(heads, [kv_local if s else kv_global for s in local], 512, ff).set(
-        attention__sliding_window=1024, attention__sliding_window_pattern=local, attention__key_length_swa=256,
-        attention__value_length_swa=256, rope__dimension_count=512, rope__dimension_count_swa=256,
-        embedding_length_per_layer_input=0, attention__shared_kv_layers=0, final_logit_softcapping=30.0)  # fmt: skip
+        attention__sliding_window=1024,
+        attention__sliding_window_pattern=local,
+        attention__key_length_swa=256,
+        attention__value_length_swa=256,
+        rope__dimension_count=512,
+        rope__dimension_count_swa=256,
+        embedding_length_per_layer_input=0,
+        attention__shared_kv_layers=0,
+        final_logit_softcapping=30.0,
+    )
     m.add(None, rope_freqs=256)
     for i in range(m.layers):
         m.norms(i, *GEMMA_NORMS)
@@ -132,17 +176,42 @@ def gemma4(m, heads, kv_local, kv_global, ff, moe=None):
 def nemotron_h(m):
     pattern = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
     m.ends().heads(32, [2 * (c == "*") for c in pattern], 128, [1856 * (c == "E") for c in pattern]).set(
-        ssm__conv_kernel=4, ssm__inner_size=4096, ssm__state_size=128, ssm__time_step_rank=64, ssm__group_count=8,
-        expert_count=128, expert_used_count=6, expert_feed_forward_length=1856, expert_shared_count=1,
-        expert_shared_feed_forward_length=3712, attention__layer_norm_epsilon=1e-5)  # fmt: skip
+        ssm__conv_kernel=4,
+        ssm__inner_size=4096,
+        ssm__state_size=128,
+        ssm__time_step_rank=64,
+        ssm__group_count=8,
+        expert_count=128,
+        expert_used_count=6,
+        expert_feed_forward_length=1856,
+        expert_shared_count=1,
+        expert_shared_feed_forward_length=3712,
+        attention__layer_norm_epsilon=1e-5,
+    )
     for i, kind in enumerate(pattern):
         m.norms(i, "attn_norm")
         if kind == "M":
-            m.add(i, ssm_in=(m.embd, 10304), ssm_conv1d=(4, 6144), ssm_conv1d__bias=6144, ssm_dt__bias=64, ssm_a=(1, 64),
-                  ssm_d=(1, 64), ssm_norm=(512, 8), ssm_out=(4096, m.embd))  # fmt: skip
+            m.add(
+                i,
+                ssm_in=(m.embd, 10304),
+                ssm_conv1d=(4, 6144),
+                ssm_conv1d__bias=6144,
+                ssm_dt__bias=64,
+                ssm_a=(1, 64),
+                ssm_d=(1, 64),
+                ssm_norm=(512, 8),
+                ssm_out=(4096, m.embd),
+            )
         elif kind == "*":
             m.attention(i, 32, 2, 128)
         else:
-            m.add(i, ffn_gate_inp=(m.embd, 128), exp_probs_b__bias=128, ffn_up_exps=(m.embd, 1856, 128), ffn_down_exps=(1856, m.embd, 128),
-                  ffn_up_shexp=(m.embd, 3712), ffn_down_shexp=(3712, m.embd))  # fmt: skip
+            m.add(
+                i,
+                ffn_gate_inp=(m.embd, 128),
+                exp_probs_b__bias=128,
+                ffn_up_exps=(m.embd, 1856, 128),
+                ffn_down_exps=(1856, m.embd, 128),
+                ffn_up_shexp=(m.embd, 3712),
+                ffn_down_shexp=(3712, m.embd),
+            )
     return m

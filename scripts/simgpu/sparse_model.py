@@ -149,6 +149,8 @@ class Model:
         keys |= {f"{self.arch}.{key}": value for key, value in own.items()}
         if vocab_dir is None:
             return keys | {f"{self.arch}.vocab_size": self.vocab}
+        if self.arch == "bert":
+            keys["tokenizer.ggml.token_type_count"] = 2
         return keys | tokenizer(vocab_dir / f"ggml-vocab-{self.vocab_file}.gguf", self.vocab)
 
     def write(self, name, vocab_dir, out):

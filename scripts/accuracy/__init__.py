@@ -1,0 +1,1 @@
+"""Compares predicted memory with llama.cpp on simulated GPUs."""

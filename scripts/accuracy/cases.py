@@ -1,0 +1,70 @@
+"""Seeded random llama-server commands, with everything pinned."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ggplan import UsageError
+from ggplan.units import GiB
+from scripts.accuracy.compare import predict
+from scripts.simgpu.rigs import CARDS
+from scripts.simgpu.zoo import MODELS
+from scripts.write_fixtures import FIXTURES, first_shard
+
+_CACHE_TYPES = ["f16"] * 6 + ["q8_0"] * 3 + ["q4_0", "bf16", "q5_1", "q4_1", "q5_0", "f32", "f8_e4m3"]
+_HOST_BYTES = 3 * GiB  # unlike the simulated cards, the host's buffers are real
+
+
+class Case(NamedTuple):
+    model: str
+    cards: list[str]
+    args: list[str]
+
+
+def draw_cases(seed: int, count: int, models: Sequence[str]) -> Iterator[Case]:
+    """`count` commands that llama.cpp accepts and that the cards can hold, taking the models in turn."""
+    rng = random.Random(seed)
+    for index in range(count):
+        model = models[index % len(models)]
+        while not _is_runnable(case := _draw(rng, model)):
+            pass
+        yield case
+
+
+def _is_runnable(case: Case) -> bool:
+    try:
+        plan = predict(first_shard(FIXTURES, case.model), case.cards, case.args)
+    except UsageError:
+        return False
+    fits = all(device.headroom_bytes >= 0 for device in plan.devices)
+    return fits and plan.host.cache_bytes + plan.host.compute_bytes < _HOST_BYTES
+
+
+def _draw(rng: random.Random, model: str) -> Case:
+    blocks, moe = MODELS[model].layers, "expert_count" in MODELS[model].keys
+    cards = rng.choices(list(CARDS), k=rng.randint(1, 4))
+    ubatch = rng.choice([128, 256, 512, 512, 512, 1024, 2048, 4096])
+    type_k = rng.choice(_CACHE_TYPES)
+    options = {
+        "-dev": ",".join(f"CUDA{index}" for index in range(len(cards))),
+        "-ngl": rng.choice([blocks + 1, blocks + 1, rng.randint(1, blocks)]),
+        "-ts": ",".join(f"{rng.uniform(0.2, 3):.2f}" for _ in cards),
+        "-c": rng.choice([2048, 4096, 5000, 8192, 16384, 32768, 65536, 131072]),
+        "-np": rng.choice([1, 1, 1, 2, 3, 4, 8]),
+        "-b": max(2048, ubatch),
+        "-ub": ubatch,
+        "-fa": rng.choice(["on", "on", "on", "off"]),
+        "-ctk": type_k,
+        "-ctv": rng.choice([type_k, type_k, type_k, "f16"]),
+    }
+    args = [str(word) for pair in options.items() for word in pair]
+    args += [rng.choice(["-kvu", "-no-kvu"])]
+    args += [flag for flag, chance in (("--swa-full", 0.15), ("-nkvo", 0.06)) if rng.random() < chance]
+    some_blocks, suffix = rng.choice([r"\d*[02468]", r"1\d", r"[2-9]", r"[23]\d"]), "_exps" if moe else ""
+    overrides = [
+        ["-ncmoe" if moe else "-ncffn", str(rng.randint(1, blocks))],
+        ["-ot", rf"blk\.{some_blocks}\.ffn_{rng.choice(['(up|down)', 'down', 'gate', '.*'])}{suffix}\.=CPU"],
+        ["-ot", rf"blk\.{some_blocks}\.ffn_(up|down|gate|gate_up){suffix}\.=CUDA{rng.randrange(len(cards))}"],
+        ["-cmoe"] if moe else ["-ot", f"{rng.choice(['output', 'token_embd', 'attn_q'])}=CPU"],
+    ]
+    return Case(model, cards, args + (rng.choice(overrides) if rng.random() < 0.5 else []))

@@ -1,0 +1,28 @@
+"""Predictions against what llama.cpp allocated on the simulator. `python -m scripts.accuracy` records them."""
+
+from statistics import median
+
+import pytest
+
+from scripts.accuracy.compare import differences, predict
+from scripts.accuracy.record import recordings
+from scripts.write_fixtures import FIXTURES, first_shard, write_fixtures
+
+
+@pytest.mark.parametrize("sweep", ["zoo", "held_out"])
+def test_every_gpu_meets_the_targets(sweep):
+    recorded = recordings(sweep)
+    assert len(recorded) >= 50 and not [entry for entry in recorded if entry["outcome"].endswith("failed")]
+    rows = [
+        (row, entry)
+        for entry in recorded
+        for row in differences(predict(first_shard(FIXTURES, entry["model"]), entry["cards"], entry["args"]), entry)
+    ]
+    assert [(row, entry["model"], entry["args"]) for row, entry in rows if not row.meets_targets] == []
+    assert median(abs(row.total) for row, _ in rows) <= 16
+
+
+def test_the_fixtures_are_what_their_script_writes(tmp_path):
+    write_fixtures(tmp_path)
+    written, committed = ({path.name: path.read_bytes() for path in f.glob("*.gguf")} for f in (tmp_path, FIXTURES))
+    assert written == committed
