@@ -8,6 +8,8 @@ from ggplan.model.model import Workload
 from ggplan.solver.solver import Solution, Solver, is_on_gpu
 from ggplan.units import MiB, format_size
 
+_NOTICEABLE_SECONDS = 5
+
 
 def refusals(solver: Solver, solution: Solution) -> list[str]:
     devices, host, _ = solution.estimate
@@ -114,6 +116,9 @@ def warnings(workload: Workload, solver: Solver, solution: Solution) -> list[str
         and not all(has_flash_attention(each, config.type_k, config.type_v) for each in layout.attending)
     ):
         found.append("CUDA has no flash attention for this head size or cache type, so attention runs on the CPU.")
+    sending = sum(d.weights_bytes / d.gpu.remote.bandwidth for d in devices if d.gpu.remote)
+    if sending >= _NOTICEABLE_SECONDS:
+        found.append(f"Sending the weights to the RPC servers adds about {sending:.0f} s to the load, modelled.")
     if settings.cache_ram == -1:
         found.append("-cram -1 lets the prompt cache grow until RAM runs out. Give it a limit in MiB.")
     if settings.tensor_split and len(settings.tensor_split) > max(1, len(solver.pins.gpus)) and solver.pins.gpus:

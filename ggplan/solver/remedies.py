@@ -55,8 +55,8 @@ def suggestions(solver: Solver, plan: Plan) -> tuple[str, ...]:
         workload = Workload(model, *plan.workload[1:])
         if rate := _better_rate(Solver(load(workload, solver.settings), solver.rig, solver.settings), size, plan):
             found.append(
-                f"Use a smaller quantization, at some cost in quality: {smaller} would be about "
-                f"{format_size(model.weights_bytes)}, {_gain(plan, rate)}. `ggplan pick` compares the real files."
+                f"Use a smaller quantization, at some cost in quality: {smaller} (about "
+                f"{format_size(model.weights_bytes)}) {'gives ' * plan.fits}{_gain(plan, rate)}. `ggplan pick` compares the real files."
             )
     return tuple(found)
 
@@ -105,8 +105,9 @@ def _changes(solver: Solver, limits: Limits, plan: Plan) -> Iterator[Change]:
         yield "Quantize the cache, at a small cost in quality", ("-ctk", "q8_0", "-ctv", "q8_0")
     if not plan.fits and plan.host.mapped_bytes < plan.host.weights_bytes:
         yield "Map the weights, so that what RAM cannot hold is read from disk", ("-lm", "mmap", "--no-repack")
-    if not plan.fits and not shorter and cells > 4096 and (unpin or settings.gpu_only):
-        yield "Let ggplan choose the split and the context", ("--no-gpu-only", *unpin, "-c", "auto", "-np", "1")
+    if not plan.fits and not shorter and settings.context is not None and (unpin or settings.gpu_only):
+        freed = ("--no-gpu-only",) * settings.gpu_only + unpin + ("-c", "auto") + ("-np", "1") * (plan.parallel > 1)
+        yield "Let ggplan choose the split and the context", freed
 
 
 def _try(solver: Solver, args: tuple[str, ...]) -> tuple[float, bool, int] | None:

@@ -12,7 +12,7 @@ from ggplan.solver.plan import Rate, Speed
 # Shares of peak bandwidth that decoding reaches.
 _DENSE_EFFICIENCY, _MOE_EFFICIENCY, _HOST_EFFICIENCY = 0.65, 0.5, 0.85
 HOST_CACHE_COST = 6  # attention on the CPU is bound by arithmetic: a cache byte costs this many weight bytes
-GPU_HOP = 10e-6  # seconds to hand the residual stream to another GPU
+GPU_HOP = 20e-6  # seconds to hand the residual stream to another GPU
 HOST_HOP = 40e-6  # to the CPU or back, with the threads' wake-up
 OVERRIDE_COST = 1.01  # a plan with overrides must be this much faster, or it ties with whole layers
 _DISK_BANDWIDTH = 2 * GB_PER_S

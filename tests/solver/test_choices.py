@@ -141,7 +141,8 @@ def with_remote(card, **link):
 
 
 def test_a_remote_card_is_used_only_if_it_beats_the_cpu_or_is_needed():
-    assert flag_value(plan("llama-3.3-70b", with_remote("3090"), "-c 4096"), "--rpc") == "attic:50052"
+    near = plan("llama-3.3-70b", with_remote("3090"), "-c 4096")
+    assert flag_value(near, "--rpc") == "attic:50052" and "Sending the weights" in near.warnings[-1]
     assert flag_value(plan("llama-3.1-8b", with_remote("3090"), "-c 4096"), "--rpc") is None
     distant = with_remote("3090", round_trip=0.5)
     assert flag_value(plan("llama-3.3-70b", distant, "-c 4096"), "--rpc") is None
