@@ -57,11 +57,17 @@ def _stems(stems: tuple[str, ...]) -> str:
 
 
 def _numbers(indices: list[int]) -> str:
-    """8, 9, 10, 11, 12 gives ([89]|1[0-2])."""
+    """8 to 32 gives ([89]|[12][0-9]|3[0-2])."""
+    decades = [(tens, _digits(index % 10 for index in group)) for tens, group in groupby(indices, lambda i: i // 10)]
     options = []
-    for tens, group in groupby(indices, lambda index: index // 10):
-        digits = "".join(str(index % 10) for index in group)
-        if len(digits) > 2 and digits in "0123456789":
-            digits = f"{digits[0]}-{digits[-1]}"
-        options.append(f"{tens or ''}{digits if len(digits) == 1 else f'[{digits}]'}")
+    for (hundreds, _, units), group in groupby(decades, lambda decade: (decade[0] // 10, not decade[0], decade[1])):
+        tens = [decade for decade, _ in group]
+        options.append(f"{hundreds or ''}{_digits(each % 10 for each in tens) if tens[0] else ''}{units}")
     return _either(options)
+
+
+def _digits(digits: Iterable[int]) -> str:
+    text = "".join(map(str, digits))
+    if len(text) > 2 and text in "0123456789":
+        text = f"{text[0]}-{text[-1]}"
+    return text if len(text) == 1 else f"[{text}]"

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 from ggplan.memory.estimator import Estimator, Role
 from ggplan.memory.layers import Layout
+from ggplan.memory.overhead import context_bytes
 from ggplan.memory.placement import CPU, Moves, Placement
 from ggplan.memory.usage import DeviceUsage
 from ggplan.solver.pins import Pins
 from ggplan.solver.speed import GPU_HOP, HOST_HOP, Reads, SpeedModel
 
 _OTHER_GPU = -2
+_FEW_GPUS = 4
 
 
 class Run(NamedTuple):
@@ -88,6 +90,10 @@ class Problem:
         # GPUs with the same number can swap places without changing anything.
         twins: dict[object, int] = {}
         self.likeness = {gpu: twins.setdefault(self._traits(gpu), gpu) for gpu in pins.gpus}
+        # A GPU's peer takes the same kernels and has the fewest SMs, so its buffers differ only by a little scratch.
+        families: dict[object, int] = {}
+        by_size = sorted(pins.gpus, key=lambda gpu: estimator.rig.gpus[gpu].sm_count)
+        self.peers = {gpu: families.setdefault(self._family(gpu), gpu) for gpu in by_size}
         settings = estimator.settings
         self.may_pipeline = offloads and not (settings.overrides or settings.n_cpu_moe or settings.n_cpu_ffn)
         self._best_link = max(pins.gpus, key=self._link, default=CPU)
@@ -100,6 +106,16 @@ class Problem:
     def _traits(self, gpu: int) -> object:
         card = replace(self.estimator.rig.gpus[gpu], uuid=None, pci_index=0, tenants=())
         return gpu if gpu in self.pins.required else (card, self.estimator.margins[gpu])
+
+    def _family(self, gpu: int) -> object:
+        card = self.estimator.rig.gpus[gpu]
+        alone = card.remote or gpu in self.pins.required or len(self.pins.gpus) <= _FEW_GPUS
+        return gpu if alone else (min(card.capability, (8, 0)), card.capability >= (9, 0))
+
+    def bare_room(self, gpu: int) -> int:
+        """What is free on a GPU once it has a CUDA context and nothing else."""
+        card = self.estimator.rig.gpus[gpu]
+        return card.free_bytes - context_bytes(card) - card.correction_bytes - self.estimator.margins[gpu]
 
     def _pinned_time(self, slot: int, home: int) -> float:
         speed, parts = self.speed, self.parts

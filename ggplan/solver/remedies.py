@@ -55,8 +55,9 @@ def suggestions(solver: Solver, plan: Plan) -> tuple[str, ...]:
         workload = Workload(model, *plan.workload[1:])
         if rate := _better_rate(Solver(load(workload, solver.settings), solver.rig, solver.settings), size, plan):
             found.append(
-                f"Use a smaller quantization, at some cost in quality: {smaller} (about "
-                f"{format_size(model.weights_bytes)}) {'gives ' * plan.fits}{_gain(plan, rate)}. `ggplan pick` compares the real files."
+                f"Use a smaller quantization, at some cost in quality: {smaller} "
+                f"(about {format_size(model.weights_bytes)}) {'gives ' * plan.fits}{_gain(plan, rate)}. "
+                "`ggplan pick` compares the real files."
             )
     return tuple(found)
 

@@ -59,17 +59,26 @@ class Room:
         self._learned[gpu, duty] = min(room, self.likely(gpu, duty) - 1)
 
     def _reference(self, gpu: int, duty: Duty) -> tuple[float, float]:
+        """The room of a reference run, and the doubt about it."""
         if (gpu, duty) not in self._references:
-            problem, parts = self._problem, self._problem.parts
-            # The host gets few layers, as each costs a replay; but one of every kind.
-            host_slots = min(parts.variety, problem.slot_count // 2) if duty.stages_slots else 0
-            host_parts = parts.first[host_slots]
-            if duty.stages_parts:
-                host_parts = parts.first[parts.slots[min(host_parts, parts.count - 1)] + 1]
-            run = Run(gpu, host_slots, problem.slot_count if duty.has_slots else host_slots, host_parts, parts.count)
-            stages = duty.stages_slots or duty.stages_parts or (duty.has_slots and not duty.pipeline)
-            role = Role(duty.first, stages, duty.drafts, not host_slots, duty.pipeline, rough=True)
-            usage = problem.usage(run, role, host_slots, host_parts)
-            doubt = _DOUBT_BYTES + _DOUBT_SHARE * (usage.compute_bytes + usage.scratch_bytes)
-            self._references[gpu, duty] = usage.headroom_bytes + problem.size(run), doubt
+            peer = self._problem.peers[gpu]
+            if peer == gpu:
+                self._references[gpu, duty] = self._price(gpu, duty)
+            else:
+                room, doubt = self._reference(peer, duty)
+                self._references[gpu, duty] = room + self._problem.bare_room(gpu) - self._problem.bare_room(peer), doubt
         return self._references[gpu, duty]
+
+    def _price(self, gpu: int, duty: Duty) -> tuple[float, float]:
+        problem, parts = self._problem, self._problem.parts
+        # The host gets few layers, as each costs a replay; but one of every kind.
+        host_slots = min(parts.variety, problem.slot_count // 2) if duty.stages_slots else 0
+        host_parts = parts.first[host_slots]
+        if duty.stages_parts:
+            host_parts = parts.first[parts.slots[min(host_parts, parts.count - 1)] + 1]
+        run = Run(gpu, host_slots, problem.slot_count if duty.has_slots else host_slots, host_parts, parts.count)
+        stages = duty.stages_slots or duty.stages_parts or (duty.has_slots and not duty.pipeline)
+        role = Role(duty.first, stages, duty.drafts, not host_slots, duty.pipeline, rough=True)
+        usage = problem.usage(run, role, host_slots, host_parts)
+        doubt = _DOUBT_BYTES + _DOUBT_SHARE * (usage.compute_bytes + usage.scratch_bytes)
+        return usage.headroom_bytes + problem.size(run), doubt

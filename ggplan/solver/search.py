@@ -20,6 +20,7 @@ from ggplan.solver.room import Duty, Room
 _TIE = 1 - 1e-9  # a later split must be faster, so the simpler one, which is found first, wins
 _PRICING_WORK = 300  # pricing a run exactly takes about as long as this many bounds
 _RETRIES = 4
+_MOST_QUICK_CHOICES = 5
 
 
 class Scope(NamedTuple):
@@ -111,7 +112,7 @@ class Search:
         while level:
             children: list[_State] = []
             for state in level:
-                for gpu, rest in self._choices(state):
+                for gpu, rest in self._promising(state, step):
                     left = self._left(state, gpu, step.host_slots)
                     if gpu not in self._remote or left.part_end == self.problem.parts.first[left.slot_end]:
                         self._finish(state, left, rest, step)
@@ -135,6 +136,13 @@ class Search:
         if fits:
             self.offer(runs, time)
         return fits
+
+    def _promising(self, state: _State, step: _Pass) -> list[tuple[int, tuple[int, ...]]]:
+        """The narrowest pass tries only the fastest few of many GPUs at each level."""
+        choices = list(self._choices(state))
+        if step.width == 1 and len(choices) > _MOST_QUICK_CHOICES:
+            return sorted(choices, key=lambda choice: self.problem.speed.rates[choice[0]])[:_MOST_QUICK_CHOICES]
+        return choices
 
     def _choices(self, state: _State) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Each GPU that can come before the placed ones, and the GPUs left after it."""

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import NamedTuple
@@ -21,7 +23,7 @@ from scripts.splits import roofline
 from scripts.splits.scenarios import LARGEST, SCENARIOS, Scenario
 from scripts.write_fixtures import first_shard
 
-_RUNS = 3
+_RUNS, _LONG_SECONDS = 3, 2
 
 
 class Scores(NamedTuple):
@@ -60,6 +62,14 @@ def timed(command: list[str], scenario: Scenario) -> Timing:
 def run_plan(scenario: Scenario, *flags: str) -> Timing:
     # The host is described, so that the result does not depend on this machine's RAM.
     return timed([sys.executable, "-m", "ggplan", "plan", *model_args(scenario), "--ram", "1TiB", *flags], scenario)
+
+
+def best_of(run: Callable[[], Timing]) -> Timing:
+    """Noise matters only to a short run, so a long one is not repeated."""
+    timings = [run()]
+    while len(timings) < _RUNS and min(timings).seconds < _LONG_SECONDS:
+        timings.append(run())
+    return min(timings)
 
 
 def score(scenario: Scenario) -> Scores:
@@ -109,8 +119,8 @@ def quality() -> None:
 
 def speed() -> None:
     compileall.compile_dir(Path(ggplan.__file__).parent, quiet=1)  # as pip does when it installs
-    ours = [min(run_plan(scenario) for _ in range(_RUNS)) for scenario in SCENARIOS]
-    theirs = [min(timed(["llama-fit-params", *model_args(s)], s) for _ in range(_RUNS)) for s in SCENARIOS]
+    ours = [best_of(partial(run_plan, scenario)) for scenario in SCENARIOS]
+    theirs = [best_of(partial(timed, ["llama-fit-params", *model_args(s)], s)) for s in SCENARIOS]
     columns = [[timing.seconds for timing in ours], [timing.seconds for timing in theirs]]
     ratios = [fit / plan for plan, fit in zip(*columns, strict=True)]
     rows = [
@@ -119,7 +129,7 @@ def speed() -> None:
             ("`ggplan plan`, s", "`llama-fit-params`, s", "Times faster"), (*columns, ratios), strict=True
         )
     ]
-    largest = [min(run_plan(scenario) for _ in range(_RUNS)) for scenario in LARGEST]
+    largest = [best_of(partial(run_plan, scenario)) for scenario in LARGEST]
     notes = [
         f"ggplan is the slower in {sum(ratio < 1 for ratio in ratios)} of {len(ratios)} scenarios. "
         f"Its peak memory is {max(timing.peak_bytes for timing in ours + largest) / MiB:.0f} MiB.",
