@@ -29,8 +29,9 @@ def plan(
     `advise=False` skips the limits and the remedies, which take most of the time. `verify=True` confirms the plan
     with a dry run of `backend`, which is "llama-server" or "python" and defaults to the first that is installed.
     """
-    settings = settings or Settings()
-    read_flags(write_flags(settings))  # values set in code get the checks that flags get
+    given = settings or Settings()
+    # Values set in code get the checks and the spellings that flags get.
+    settings = read_flags(write_flags(given), Settings(api_key=given.api_key, hf_token=given.hf_token))
     if model is not None:
         settings = replace(settings, model=os.fspath(model))
     workload = open_workload(settings)

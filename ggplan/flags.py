@@ -1,5 +1,6 @@
 """The one table of flags. The command line, llama-server commands, presets and variables are all read with it."""
 
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -169,14 +170,16 @@ UNPRICED_FLAGS: Mapping[str, str | None] = {
 # A plan always runs with llama.cpp's own fitting off, so these say nothing.
 FIT_FLAGS = ("-fit", "--fit", "-fitt", "--fit-target", "-fitc", "--fit-ctx")
 _SECRET_FIELDS = ("api_key", "hf_token")
+# Backend flags whose value is any text, even a flag's name.
+_FREE_TEXT_FLAGS = ("-a", "--alias", "--tags", "-r", "--reverse-prompt", "--chat-template")
 
 FLAGS = {name: flag for group in FLAG_GROUPS.values() for flag in group for name in flag.names + flag.negations}
 
 
-def read_flags(args: Iterable[str], base: Settings | None = None) -> Settings:
+def read_flags(args: Iterable[str] | str, base: Settings | None = None) -> Settings:
     """`base` with the flags applied in order, so that a later one wins. Unknown ones go to `backend_args`."""
     settings = base or Settings()
-    pending = list(args)[::-1]
+    pending = (shlex.split(args) if isinstance(args, str) else list(args))[::-1]
     while pending:
         word = pending.pop()
         name, equals, value = word.partition("=")
@@ -185,7 +188,9 @@ def read_flags(args: Iterable[str], base: Settings | None = None) -> Settings:
         flag = FLAGS.get(name)
         if name in UNPRICED_FLAGS or (name.endswith(("-default", "-spec")) and name.startswith("--")):
             raise UsageError(f"{name} changes memory in a way that ggplan cannot predict. Leave it out.")
-        if name in FIT_FLAGS:
+        if name in _FREE_TEXT_FLAGS and pending and not equals:
+            settings = replace(settings, backend_args=(*settings.backend_args, word, pending.pop()))
+        elif name in FIT_FLAGS:
             if pending and not equals:
                 pending.pop()
         elif flag is None:

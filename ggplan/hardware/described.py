@@ -61,6 +61,7 @@ def parse_gpu_spec(spec: str) -> list[Gpu]:
 
 def describe_gpus(specs: Iterable[str]) -> tuple[Gpu, ...]:
     """The GPUs of `specs`, taken to be in PCI order."""
+    specs = [specs] if isinstance(specs, str) else specs
     gpus = [gpu for spec in specs for part in spec.split(",") for gpu in parse_gpu_spec(part)]
     if len(gpus) > MAX_DEVICES:
         raise UsageError(f"{len(gpus)} GPUs were described, and llama.cpp uses at most {MAX_DEVICES}. List fewer.")

@@ -5,8 +5,24 @@ from ggplan.memory.config import Config, cells_for
 from ggplan.memory.graph.kernels import has_flash_attention
 from ggplan.memory.layers import Layout
 from ggplan.model.ggml_types import TYPES
-from ggplan.settings import Settings
+from ggplan.model.model import Model
+from ggplan.settings import MAX_CONTEXT, Settings
 
+_SPEC_TYPES = (
+    "none",
+    "draft-simple",
+    "draft-eagle3",
+    "draft-mtp",
+    "draft-dflash",
+    "draft-dspark",
+    "draft-dflash2",
+    "draft-lilicorr",
+    "ngram-simple",
+    "ngram-map-k",
+    "ngram-map-k4v",
+    "ngram-mod",
+    "ngram-cache",
+)
 _BATCH, _UBATCH = 2048, 512
 _ROTATED_ENTRIES_PER_LAYER, _OTHER_ENTRIES = 52, 20
 _DRAFT_TOKENS, _NGRAM_DRAFT_TOKENS = 3, 64
@@ -17,12 +33,34 @@ def uses_mtp(settings: Settings) -> bool:
     return "draft-mtp" in settings.spec_type and not settings.draft_model
 
 
+def trained_context(model: Model, settings: Settings) -> int:
+    """The most tokens that llama-server lets one sequence use. YaRN raises it."""
+    passed = dict(zip(settings.backend_args, settings.backend_args[1:], strict=False))
+    trained = model.number("context_length")
+    try:
+        scale = float(passed.get("--rope-scale") or 1 / float(passed.get("--rope-freq-scale", 1)))
+        original = int(passed.get("--yarn-orig-ctx", 0)) or model.number(
+            "rope.scaling.original_context_length", trained
+        )
+        extends = passed.get("--rope-scaling") == "yarn" and scale > 1
+        return min(MAX_CONTEXT, max(1, int(original * scale))) if extends else trained
+    except (ValueError, ArithmeticError):  # the backend will name the bad value
+        return trained
+
+
+def batch_size(settings: Settings) -> int:
+    """-b, as the server takes it. It must hold a token of every sequence."""
+    ubatch = settings.ubatch or _UBATCH
+    batch = settings.batch or max(_BATCH, ubatch)
+    return min(batch, ubatch) if settings.embeddings or settings.reranking else batch
+
+
 def configure(layout: Layout, settings: Settings, context: int, sequences: int, all_logits: bool = False) -> Config:
     unified = bool(settings.kv_unified)
     cells = cells_for(context, sequences, unified)
     embeddings = settings.embeddings or settings.reranking
     ubatch = settings.ubatch or _UBATCH
-    batch = settings.batch or max(_BATCH, ubatch)
+    batch = batch_size(settings)
     if not layout.rule.cacheless:
         batch = min(batch, cells if unified else cells * sequences)
     ubatch = min(batch, ubatch)
@@ -33,7 +71,7 @@ def configure(layout: Layout, settings: Settings, context: int, sequences: int, 
         cells=cells,
         sequences=sequences,
         unified=unified,
-        batch=ubatch if embeddings else batch,
+        batch=batch,
         ubatch=ubatch,
         flash_attn=_flash_attn(layout, settings),
         type_k=TYPES[settings.cache_type_k.upper()],
@@ -83,10 +121,13 @@ def refuse_unsupported(layout: Layout, settings: Settings) -> None:
         raise UsageError("-sm tensor is experimental in llama.cpp, and ggplan cannot predict it. Use -sm layer.")
     if uses_mtp(settings) and not any(layer.nextn and layer.tensors for layer in layout.blocks):
         raise UsageError("--spec-type draft-mtp needs NextN blocks, and this file has none. Leave the flag out.")
-    if (settings.batch or _BATCH) < (settings.parallel if isinstance(settings.parallel, int) else 1):
+    if isinstance(settings.parallel, int) and batch_size(settings) < settings.parallel:
         raise UsageError(
-            f"-b {settings.batch} is below -np {settings.parallel}: a batch needs a token for each. Raise -b."
+            f"A batch of {batch_size(settings)} has no room for a token from each of {settings.parallel} sequences. "
+            "Raise -b and -ub, or lower -np."
         )
+    if unknown := [kind for kind in settings.spec_type if kind not in _SPEC_TYPES]:
+        raise UsageError(f"--spec-type takes {', '.join(_SPEC_TYPES)}, not {unknown[0]!r}.")
     flags = {"-ctk": settings.cache_type_k, "-ctv": settings.cache_type_v}
     if TYPES[settings.cache_type_v.upper()].quantized and not _flash_attn(layout, settings):
         remedy = "Use -fa on, or -ctv f16." if layout.rule.flash_attn else f"{architecture} has none: use -ctv f16."

@@ -53,7 +53,7 @@ def likely_cuts(
                 if part < left.part_end:  # and up to the next whole layer
                     cuts.add((slot, min(left.part_end, first[problem.parts.slots[part] + 1])))
     runs = (Run(left.gpu, slot, left.slot_end, part, left.part_end) for slot, part in cuts)
-    return [run for run in runs if problem.size(run) <= (room if run.slot < run.slot_end else bare_room)]
+    return [run for run in runs if problem.size(run) <= (room if run.slot < run.slot_end else max(0, bare_room))]
 
 
 def every_cut(

@@ -2,13 +2,16 @@
 
 from ggplan.memory.estimator import margins
 from ggplan.memory.graph.kernels import has_flash_attention
+from ggplan.memory.patterns import compile_pattern
 from ggplan.memory.placement import CPU
 from ggplan.memory.usage import DeviceUsage
 from ggplan.model.model import Workload
+from ggplan.solver.overrides import NO_PIPELINE
 from ggplan.solver.solver import Solution, Solver, is_on_gpu
 from ggplan.units import MiB, format_size
 
 _NOTICEABLE_SECONDS = 5
+_MOST_VOCABULARY_DIFFERENCE = 128
 
 
 def refusals(solver: Solver, solution: Solution) -> list[str]:
@@ -20,6 +23,8 @@ def refusals(solver: Solver, solution: Solution) -> list[str]:
         found.append("--gpu-only was given, and the other flags put weights or cache on the host.")
     if short := [device for device in devices if device.headroom_bytes < 0]:
         found += _gpu_refusals(devices, short, solver.pins.shares is not None)
+        if solver.pins.shares and solver.pins.host_slots is None and not solver.stays_on_gpu:
+            found.append("This is the split with every layer on the GPUs; with that -ts, none with fewer fits either.")
     if lacking := host.unpageable_shortfall:
         pool = "Memory, which the GPU shares," if host.shared_bytes else "Host RAM"
         found.append(
@@ -63,7 +68,9 @@ def reasons(solver: Solver, solution: Solution) -> list[str]:
         if name not in pins.moves.get(slot, ())
     ]
     if host.slots and pins.host_slots is None:
-        found.append(f"{len(host.slots)} whole layers are on the CPU, the cheapest way to make room at this depth.")
+        found.append(
+            f"Whole layers go to the CPU ({len(host.slots)}), the cheapest way found to make room at this depth."
+        )
     if CPU in own:
         spilled = format_size(
             problem.parts.sizes[split.runs[0].part] - problem.parts.sizes[problem.parts.first[len(host.slots)]]
@@ -76,9 +83,13 @@ def reasons(solver: Solver, solution: Solution) -> list[str]:
         unequal = len({rates[gpu] for gpu in placement.gpus}) > 1
         found.append("The faster cards are filled first." if unequal else "Equally fast cards share the layers.")
     if idle := [solver.rig.gpus[gpu].model for gpu in pins.gpus if gpu not in placement.gpus and not pins.shares]:
-        found.append(f"Left unused, as no faster with {'them' if idle[1:] else 'it'}: {', '.join(idle)}.")
+        found.append(
+            f"Left unused, as no faster with {'them' if idle[1:] else 'it'}: {', '.join(dict.fromkeys(idle))}."
+        )
     return found or [
-        "Every layer fits on the GPU." if len(devices) == 1 and not host.slots else "Your flags fix the rest."
+        "Every layer fits on the GPU."
+        if len(devices) == 1 and is_on_gpu(problem, placement)
+        else "Your flags fix the rest."
     ]
 
 
@@ -108,7 +119,7 @@ def warnings(workload: Workload, solver: Solver, solution: Solution) -> list[str
     if config.cells // (config.sequences if config.unified else 1) >= solver.trained_context + 256:
         found.append(
             f"The context is beyond the trained {solver.trained_context:,} tokens. llama.cpp allocates it, "
-            "but lets a sequence use more only with --rope-scaling yarn."
+            "but lets a sequence use more only with `-- --rope-scaling yarn --rope-scale N`."
         )
     if (
         devices
@@ -119,6 +130,7 @@ def warnings(workload: Workload, solver: Solver, solution: Solution) -> list[str
     sending = sum(d.weights_bytes / d.gpu.remote.bandwidth for d in devices if d.gpu.remote)
     if sending >= _NOTICEABLE_SECONDS:
         found.append(f"Sending the weights to the RPC servers adds about {sending:.0f} s to the load, modelled.")
+    found += _idle_flags(workload, solver)
     if settings.cache_ram == -1:
         found.append("-cram -1 lets the prompt cache grow until RAM runs out. Give it a limit in MiB.")
     if settings.tensor_split and len(settings.tensor_split) > max(1, len(solver.pins.gpus)) and solver.pins.gpus:
@@ -129,4 +141,23 @@ def warnings(workload: Workload, solver: Solver, solution: Solution) -> list[str
             found.append(
                 f"{device.name} keeps a margin of {defaults[gpu].bytes // MiB} MiB: {reason}. --margin sets it."
             )
+    return found
+
+
+def _idle_flags(workload: Workload, solver: Solver) -> list[str]:
+    """Flags that will not do what their user expects."""
+    settings, layout, found = solver.settings, solver.layout, []
+    if settings.cpu and (settings.gpu_layers or settings.devices or settings.tensor_split):
+        found.append("--cpu uses no GPU, so -ngl, -dev and -ts are ignored.")
+    if settings.n_cpu_moe and not layout.is_moe:
+        found.append("This model has no experts, so -ncmoe and -cmoe move nothing. -ncffn moves a dense FFN.")
+    if settings.n_cpu_ffn and not any("ffn_up.weight" in layer.tensors for layer in layout.blocks):
+        found.append("This model has no dense FFN, so -ncffn moves nothing. -ncmoe moves experts.")
+    for override in settings.overrides:
+        search = compile_pattern(override.pattern).search
+        if override != NO_PIPELINE and not any(map(search, workload.model.tensors)):
+            found.append(f"The -ot pattern {override.pattern!r} matches no tensor.")
+    draft = workload.draft
+    if draft and draft.vocab_size and abs(draft.vocab_size - workload.model.vocab_size) > _MOST_VOCABULARY_DIFFERENCE:
+        found.append("The draft's vocabulary differs from the model's, so llama.cpp will load it and not use it.")
     return found

@@ -33,6 +33,8 @@ def solve_fixed_shares(problem: Problem, on_gpu: bool) -> tuple[Run, ...] | None
         """The least spill from `host_parts` on that could fit, with its time."""
         runs = runs_for_shares(problem, host_slots)
         most_parts = parts.first[host_slots] if on_gpu else parts.count
+        if host_parts > most_parts:
+            return []
         for run in runs:
             duty = room.duty(run, run is runs[0], run is runs[0], host_slots, host_parts)
             if (excess := problem.size(run) - room.bounds(run.gpu, duty)[1]) > 0:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ggplan.memory.config import CELL_PADDING
+from ggplan.memory.configure import batch_size
 from ggplan.settings import MAX_CONTEXT, MAX_SEQUENCES
 from ggplan.solver.problem import Run
 from ggplan.solver.room import Room
@@ -78,7 +79,7 @@ def most_sequences(solver: Solver, cells: int) -> tuple[int, bool]:
     def size(sequences: int) -> Size:
         return Size(cells * sequences, sequences)
 
-    most = max(1, min(MAX_SEQUENCES, MAX_CONTEXT // cells, solver.settings.batch or MAX_SEQUENCES))
+    most = max(1, min(MAX_SEQUENCES, MAX_CONTEXT // cells, batch_size(solver.settings)))
     if solver.fits_on_gpu(size(1)):
         guess = _crossing(lambda count: _spare_room(solver, size(count)), most)
         return largest(most, lambda count: solver.fits_on_gpu(size(count)), guess), True
@@ -116,7 +117,7 @@ def choose_size(solver: Solver, limits: Limits) -> Choice:
         cells = pad(min(WORKING_CONTEXT, trained), CELL_PADDING)
         if solver.quick_time(limits.size(cells)) is None:
             cells = min(cells, limits.context() or cells)
-        cause = "The weights do not stay on the GPUs at any useful length" if solver.pins.gpus else "With no GPU"
+        cause = "The weights do not stay on the GPUs at any useful length" if solver.pins.gpus else "On the CPU"
         joint = ", so" if solver.pins.gpus else ","
         choice = Choice(limits.size(cells), False, f"{cause}{joint} the context is a working default; set it with -c.")
     if settings.parallel != "max":

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from ggplan.errors import UsageError, did_you_mean
 from ggplan.hardware.rig import Rig
-from ggplan.memory.layers import Layout
+from ggplan.memory.layers import INPUT, Layout
 from ggplan.memory.placement import CPU, Moves, resolve_overrides
 from ggplan.settings import Settings
 
 _MOST_OVERRIDES = 4095
+_LEAST_SHARE = 1e-44  # anything less is zero in float32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,16 @@ class Pins:
     draft_on: int | None
 
     @property
+    def may_use_no_gpu(self) -> bool:
+        return not self.gpus or (self.host_slots is None and not self.required and not self.shares)
+
+    @property
+    def uses_host(self) -> bool:
+        """The flags themselves put a slot or a block's weight on the host."""
+        moved = (device for slot, moves in self.moves.items() if slot != INPUT for device in moves.values())
+        return bool(self.host_slots) or CPU in moved
+
+    @property
     def complete(self) -> bool:
         """Nothing is left to choose."""
         return not self.gpus or (self.host_slots is not None and (self.shares is not None or len(self.gpus) == 1))
@@ -37,11 +48,13 @@ def read_pins(layout: Layout, rig: Rig, settings: Settings) -> Pins:
     shares = None
     if settings.tensor_split and len(gpus) > 1:
         shares = (*settings.tensor_split, *[0.0] * len(gpus))[: len(gpus)]
-        shares = shares if any(shares) else None
+        shares = shares if max(shares) > _LEAST_SHARE else None
 
     def device(name: str, flag: str) -> int:
         if name.upper() == "CPU" or name == "none":
             return CPU
+        if name.upper() == "CUDA_HOST":
+            raise UsageError(f"{flag}: llama.cpp does not take CUDA_Host. Use CPU, with -lm none to pin it.")
         index = _index_of(name, names, flag)
         if index not in gpus:
             raise UsageError(f"{flag} names {name}, which the other flags leave out. Add it to -dev, or drop {flag}.")
@@ -56,6 +69,8 @@ def read_pins(layout: Layout, rig: Rig, settings: Settings) -> Pins:
     if len(settings.draft_devices or ()) > 1:
         raise UsageError("ggplan puts a draft model on one GPU. Give -devd one name.")
     draft_on = None if settings.draft_devices is None else device((*settings.draft_devices, "none")[0], "-devd")
+    if draft_on is None and settings.draft_gpu_layers and settings.gpu_layers == 0 and gpus:
+        draft_on = gpus[0]  # no GPU holds the output
     required = frozenset({target for _, target in overrides} | {CPU if draft_on is None else draft_on}) - {CPU}
     if settings.devices is not None:
         required = frozenset(gpus)

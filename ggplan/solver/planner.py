@@ -52,12 +52,12 @@ def make_plan(workload: Workload, rig: Rig, settings: Settings, *, advise: bool 
 def _advice(solver: Solver, limits: Limits, plan: Plan, cells: int) -> Advice:
     # The plan itself shows that its own size fits, even where the quicker searches miss it.
     own = min(cells, solver.trained_context) if plan.fits and solver.settings.parallel != "max" else 0
-    on_gpu = max(limits.context_on_gpu() * bool(solver.pins.gpus), own * plan.on_gpu)
+    on_gpu = max(0 if solver.host_is_pinned else limits.context_on_gpu(), own * plan.on_gpu)
     sequences = plan.parallel if solver.settings.parallel == "max" else most_sequences(solver, cells)[0]
     return Advice(
         max_context=max(limits.context(), own),
         max_context_on_gpu=on_gpu,
-        max_parallel=sequences if plan.fits or sequences < plan.parallel else 0,
+        max_parallel=max(sequences, plan.parallel) if plan.fits else sequences * (sequences < plan.parallel),
         remedies=remedies(solver, limits, plan),
         suggestions=suggestions(solver, plan),
         curve=_curve(solver, limits, plan, cells) if plan.fits and solver.settings.parallel != "max" else (),

@@ -17,6 +17,7 @@ from ggplan.units import MiB, format_size
 
 _WORTH_OFFERING = 1.05
 _MOST_REMEDIES = 5
+_USUAL_MARGIN_MIB = 256
 _NOTICEABLE_BYTES = 256 * MiB
 _SMALLER_TYPES = ("Q6_K", "Q4_K", "Q3_K", "Q2_K")
 
@@ -28,10 +29,15 @@ def remedies(solver: Solver, limits: Limits, plan: Plan) -> tuple[Remedy, ...]:
         return ()
     found: list[Remedy] = []
     for summary, args in _changes(solver, limits, plan):
-        if len(found) < _MOST_REMEDIES and (outcome := _try(solver, args)):
+        frees_more = "auto" in args and found and set(found[-1].args) < set(args)  # than one that already fits
+        if len(found) < _MOST_REMEDIES and not (frees_more and "-c" in args) and (outcome := _try(solver, args)):
             rate, on_gpu, context = outcome
             if not plan.fits or rate >= plan.speed.decode.estimate * _WORTH_OFFERING:
-                length = f", {context:,} tokens of context" if context != plan.context and "-c" not in args else ""
+                length = (
+                    f", {context:,} tokens of context"
+                    if context != plan.context and ("-c" not in args or "auto" in args[args.index("-c") :])
+                    else ""
+                )
                 where = ", all on the GPUs" if on_gpu else ""
                 found.append(Remedy(f"{summary}: {_gain(plan, rate)}{where}{length}.", args, round(rate, 3)))
     return tuple(found)
@@ -75,6 +81,12 @@ def _changes(solver: Solver, limits: Limits, plan: Plan) -> Iterator[Change]:
     unpin = tuple(word for flag, value in pinned.items() if value is not None for word in (flag, "auto"))
     if not plan.fits and pins.complete and len(plan.devices) > 1 and not plan.launch.overrides:
         yield "Turn pipeline parallelism off, which slows long prompts", ("-ot", "=".join(NO_PIPELINE))
+    if settings.split_mode == "none" and len(solver.rig.gpus) > 1:
+        yield "Use the other GPUs too", ("-sm", "layer")
+    if max(settings.margin or (0,)) > _USUAL_MARGIN_MIB * MiB:
+        yield "Keep a smaller margin", ("--margin", f"{_USUAL_MARGIN_MIB}MiB")
+    if settings.draft_devices:
+        yield "Let ggplan place the draft", ("-devd", "auto")
     if settings.tensor_split and len(unpin) > 2:
         yield "Let ggplan choose each GPU's share", ("-ts", "auto")
     if unpin:

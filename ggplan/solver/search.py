@@ -67,7 +67,12 @@ class Search:
 
     def narrow(self, width: int, whole_layers: bool, tries: int) -> None:
         """Follow the `width` best states, for the `tries` most promising counts of host slots that give a split."""
-        bound = Bound(self.problem, self._likely, not self.scope.on_gpu and not whole_layers)
+        rooms = self._likely
+        if self.scope.on_gpu and not whole_layers and len(rooms) > 1:  # a GPU with parts alone runs no attention
+            bare = {gpu: max(room, self._room.likely(gpu, Duty(has_slots=False))) for gpu, room in rooms.items()}
+            keeps_slots = min(rooms, key=lambda gpu: bare[gpu] - rooms[gpu])
+            rooms = bare | {keeps_slots: rooms[keeps_slots]}
+        bound = Bound(self.problem, rooms, not self.scope.on_gpu and not whole_layers)
         for least, host_slots in self._roots(bound):
             if least >= self.best_time * _TIE or (tries <= 0 and self.best is not None):
                 return
@@ -176,7 +181,7 @@ class Search:
         for gpus, needs_stager in variants:
             visit = partial(self._visit, state._replace(gpus=gpus, needs_stager=needs_stager), step, children)
             if step.width is None:
-                room = self._room.at_most(gpu)
+                room = max(0, self._room.at_most(gpu))
                 self._spend(every_cut(problem, left, room, faster_room, whole_layers, visit, self.best_time))
                 continue
             # Unless the order is given, a GPU that need not be full can come first and take the remainder.
@@ -211,7 +216,7 @@ class Search:
                 continue
             duty = self._room.duty(run, False, not state.needs_stager and run.gpu not in self._remote, *host)
             surely, possibly = self._limits(run.gpu, duty, step)
-            if (size := problem.size(run)) <= possibly:
+            if (size := problem.size(run)) <= max(0, possibly):
                 kept.append(state._replace(certain=state.certain and size <= surely))
                 if kept[-1].certain:
                     settled.add(key)

@@ -13,6 +13,7 @@ from ggplan.solver.speed import OVERRIDE_COST
 # Bounds that an exhaustive pass may evaluate. A count, unlike a clock, gives every machine the same plan.
 _EXHAUSTIVE_WORK = 5_000
 _TYPICAL_SLOTS = 32
+_WIDTH = 4  # states that a narrow pass follows
 
 
 class Split(NamedTuple):
@@ -35,7 +36,7 @@ def quick_split(problem: Problem, on_gpu: bool, checked: bool = True) -> tuple[R
     if on_gpu or not problem.parts.count:
         search.narrow(1, whole_layers=True, tries=1)
     if problem.parts.count and not search.best:
-        search.narrow(2 if on_gpu and len(pins.gpus) <= 4 else 1, whole_layers=False, tries=1)
+        search.narrow(_WIDTH if on_gpu and len(pins.gpus) <= 4 else 1, whole_layers=False, tries=1)
     return search.best
 
 
@@ -58,12 +59,11 @@ def best_split(problem: Problem, on_gpu: bool, known: tuple[Run, ...] | None = N
 def _search(problem: Problem, on_gpu: bool, known: tuple[Run, ...] | None) -> tuple[tuple[Run, ...] | None, float]:
     """First with no override of ggplan's own, then with: those must be faster by `OVERRIDE_COST`."""
     pins, parts = problem.pins, problem.parts
-    width = 4 if len(pins.gpus) <= 8 else 2
+    width = _WIDTH if len(pins.gpus) <= 8 else _WIDTH // 2
     work = _EXHAUSTIVE_WORK * max(1, _TYPICAL_SLOTS / problem.slot_count) ** 2  # a shallow model is quick to price
 
     plain = Search(problem, Scope(on_gpu, pipeline=True))
-    may_use_no_gpu = not on_gpu and pins.host_slots is None and not pins.required
-    if may_use_no_gpu and problem.host_holds(problem.slot_count, parts.count):
+    if not on_gpu and pins.may_use_no_gpu and problem.host_holds(problem.slot_count, parts.count):
         plain.offer((), problem.host_time(problem.slot_count))
     plain.narrow(width, whole_layers=True, tries=2)
 
@@ -108,7 +108,7 @@ def _proportional(problem: Problem, gpus: list[int], host_slots: int) -> tuple[R
 
 def _nearest_miss(problem: Problem, on_gpu: bool) -> tuple[Run, ...]:
     pins = problem.pins
-    if pins.host_slots is None and not on_gpu and not pins.required and not pins.shares:
+    if not on_gpu and pins.may_use_no_gpu:
         return ()
     host_slots = pins.host_slots or 0
     return runs_for_shares(problem, host_slots) if pins.shares else _proportional(problem, list(pins.gpus), host_slots)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ggplan.hardware.rig import Rig
-from ggplan.memory.configure import configure, refuse_unsupported
+from ggplan.memory.configure import configure, refuse_unsupported, trained_context
 from ggplan.memory.estimator import Estimate, Estimator, Loaded
 from ggplan.memory.layers import INPUT
 from ggplan.memory.placement import CPU, Placement
@@ -41,7 +41,8 @@ class Solver:
             drafting = replace(settings, cache_type_k=settings.draft_cache_type_k, spec_type=())
             refuse_unsupported(loaded.draft.layout, replace(drafting, cache_type_v=settings.draft_cache_type_v))
         self.pins = read_pins(self.layout, rig, settings)
-        self.trained_context = self.layout.model.number("context_length")
+        self.trained_context = trained_context(self.layout.model, settings)
+        self.host_is_pinned = self.pins.uses_host or not settings.kv_offload
         # Where a GPU's memory is the host's, moving a layer to the host frees nothing.
         shares_memory = any(rig.gpus[gpu].integrated for gpu in self.pins.gpus)
         self.stays_on_gpu = settings.gpu_only or (shares_memory and self.pins.host_slots is None)
@@ -68,7 +69,7 @@ class Solver:
         """Whether `size` fits with nothing on the host but what the flags put there."""
         if size not in self._on_gpu:
             problem = self.problem(size)
-            runs = quick_split(problem, on_gpu=True)
+            runs = None if self.settings.gpu_only and self.host_is_pinned else quick_split(problem, on_gpu=True)
             self._on_gpu[size] = None if runs is None or self._paged_share(problem, runs) is None else runs
         return self._on_gpu[size] is not None
 
@@ -80,7 +81,7 @@ class Solver:
             runs = quick_split(problem, self.stays_on_gpu, checked)
             if self._on_gpu.get(size) and not (runs and not runs[0].slot and not runs[0].part):
                 runs = self._on_gpu[size]
-            if runs is None and not self.stays_on_gpu and self.pins.host_slots is None and not self.pins.required:
+            if runs is None and not self.stays_on_gpu and self.pins.may_use_no_gpu:
                 runs = ()
             self._quick[key] = runs
         problem, runs = self.problem(size), self._quick[key]
@@ -95,7 +96,15 @@ class Solver:
 
     def solve(self, size: Size, keep_on_gpu: bool = False) -> Solution:
         problem = self.problem(size)
-        split = best_split(problem, self.stays_on_gpu or keep_on_gpu, self._on_gpu.get(size))
+        self.fits_on_gpu(size)  # its split is a tight one, which the search for speed could miss
+        split = best_split(problem, self.stays_on_gpu or keep_on_gpu, self._on_gpu[size])
+        solution = self._priced(problem, split)
+        # The pipeline's copies take host RAM too.
+        if split.pipeline and not self.pins.complete and solution.estimate.host.headroom_bytes < 0:
+            return self._priced(problem, split._replace(pipeline=False))
+        return solution
+
+    def _priced(self, problem: Problem, split: Split) -> Solution:
         placement = problem.placement(split.runs, split.pipeline)
         return Solution(problem, split, placement, problem.estimator.estimate(placement))
 
@@ -105,7 +114,7 @@ class Solver:
         apart = runs and not any(self.rig.gpus[run.gpu].integrated for run in runs)
         if apart and problem.host_bytes(runs[0].slot, runs[0].part) < problem.estimator.certain_host_room:
             return 0.0
-        placement = problem.placement(runs)
+        placement = problem.placement(runs, self.pins.complete and problem.pipelines(runs))
         shares_memory = any(self.rig.gpus[run.gpu].integrated for run in runs)
         host = problem.estimator.estimate(placement).host if shares_memory else problem.estimator.host(placement)[0]
         return None if host.unpageable_shortfall else host.paged_share
