@@ -264,3 +264,25 @@ def test_which_models_llama_swap_runs_together(rules, expected):
 def test_a_wrong_matrix(expression):
     with pytest.raises(UsageError, match=r"matrix|not a model"):
         coexisting({"matrix": {"sets": {"s": expression}}}, ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "holders"),
+    [("", None), ("-devd CUDA0", ["CUDA0"]), ("-sm none", ["CUDA0"]), ("-dev CUDA0 -ngl 0", ["CUDA0"])],
+)
+def test_a_draft_is_priced_only_on_one_gpu(check, flags, holders):
+    draft = FIXTURES / "llama-3.2-3b-Q8_0.gguf"
+    result = check("--", f"llama-server -m {LLAMA_8B} -md {draft} -ngl 99 -c 4096 {flags}", gpus="2x3090")
+    if holders is None:
+        assert result.code == 2 and "Give -devd one device" in result.err
+    else:
+        devices = result.json["deployments"][0]["plan"]["devices"]
+        assert [device["name"] for device in devices if "draft" in device["companions"]] == holders
+
+
+def test_growth_from_the_servers_defaults_is_a_warning(check):
+    command = ("--", "llama-server", "-m", FIXTURES / "gemma-2-9b-Q4_K_M.gguf", "-ngl", 99, "-c", 8192)
+    unset, limited = check(*command), check(*command, "-ctxcp", 2)
+    assert unset.code == 0 and re.search(r"grow to 10\d\.\d GiB.*-ctxcp and -cram", unset.err, re.DOTALL)
+    assert limited.code == 0 and "-ctxcp" not in limited.err
+    assert check(*command, "-ctxcp", 32).code == 1

@@ -120,7 +120,9 @@ def _check_alone(job: Job, verify: bool, backend: str | None) -> Result:
         plan = job.plan(_rig_for([job], backend))
         if verify:
             measured = plan_workload(job.workload, plan.rig, plan.settings, advise=False, verify=True, backend=backend)
-            plan = replace(measured, reasons=plan.reasons) if job.deployment.server else measured
+            if job.deployment.server:
+                measured = replace(measured, reasons=plan.reasons, warnings=(*plan.warnings, *measured.warnings))
+            plan = measured
     except GgplanError as error:
         return Result(job.deployment, error=error)
     return Result(job.deployment, plan, tuple(job.failures(plan)))

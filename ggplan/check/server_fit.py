@@ -35,11 +35,11 @@ Layout = tuple[_Share, ...]
 
 class Fitter:
     def __init__(self, workload: Workload, rig: Rig, settings: Settings, server: StockServer) -> None:
-        self._meter, self._asked, self._server = Meter(workload, rig, settings), settings, server
+        self.meter, self._asked, self._server = Meter(workload, rig, settings), settings, server
         model = workload.model
         self._names = settings.devices or ()
         self._gpus = [rig.gpus[rig.device_names.index(name)] for name in self._names]
-        self._slots = self._meter.slots
+        self._slots = self.meter.slots
         self._trained = model.number("context_length")
         self._has_experts = model.number("expert_count") > 0
         self._streams = 1 if settings.kv_unified or not isinstance(settings.parallel, int) else settings.parallel
@@ -84,11 +84,11 @@ class Fitter:
         return replace(settings, tensor_split=(1.0,) if len(given) == 1 else given if any(given) else by_memory)
 
     def _buffers_on(self, settings: Settings, gpu: int) -> int:
-        usage = self._meter.device(settings, gpu)
+        usage = self.meter.device(settings, gpu)
         return usage.used_bytes - usage.overhead_bytes
 
     def _buffers(self, settings: Settings) -> list[int]:
-        return [self._buffers_on(settings, gpu) for gpu in range(len(self._gpus))] or [self._meter.host_bytes(settings)]
+        return [self._buffers_on(settings, gpu) for gpu in range(len(self._gpus))] or [self.meter.host_bytes(settings)]
 
     def _meets_targets(self, settings: Settings) -> bool:
         return all(used <= room for used, room in zip(self._buffers(settings), self._limits, strict=True))
@@ -99,7 +99,7 @@ class Fitter:
         if at_longest <= room or longest <= shortest:
             return longest
         if len(self._names) > 1:  # it allows for the part of a layer that each GPU cannot use
-            weights = sum(self._meter.device(settings, gpu).weights_bytes for gpu in range(len(self._gpus)))
+            weights = sum(self.meter.device(settings, gpu).weights_bytes for gpu in range(len(self._gpus)))
             layer = weights // max(1, min(settings.gpu_layers or 0, self._slots - 1))
             room -= (len(self._names) + 1) * layer // (6 if self._has_experts else 2)
         at_shortest = sum(self._buffers(replace(settings, context=shortest)))

@@ -27,6 +27,11 @@ class Meter:
         usage, _ = self._estimator(trial).host(self._placement(trial))
         return usage.weights_bytes + usage.cache_bytes + usage.compute_bytes
 
+    def checkpoint_bytes(self, trial: Settings) -> int:
+        """Of one checkpoint in every slot."""
+        estimator = self._estimator(trial)
+        return estimator.sizer.caches.checkpoint_bytes() * estimator.config.sequences
+
     def _estimator(self, trial: Settings) -> Estimator:
         assert isinstance(trial.context, int) and isinstance(trial.parallel, int)
         return self._solver.problem(Size(trial.context, trial.parallel)).estimator

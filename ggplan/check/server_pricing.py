@@ -14,7 +14,7 @@ from ggplan.memory.usage import DeviceUsage
 from ggplan.model.model import Workload
 from ggplan.settings import Settings
 from ggplan.solver.plan import Plan
-from ggplan.units import format_size
+from ggplan.units import MiB, format_size
 
 _SLOTS, _BATCH, _UBATCH = 4, 2048, 512
 _CACHE_RAM_MIB, _CHECKPOINTS = 8192, 32
@@ -29,14 +29,42 @@ def price_server(
         pinned = replace(pinned, margin=tuple(settings.margin[rig.gpus.index(gpu)] for gpu in seen.gpus) or None)
     if settings.split_mode in ("row", "tensor"):
         pinned = replace(pinned, split_mode=settings.split_mode)  # for the planner to refuse by name
-    pinned, changes = Fitter(workload, seen, pinned, server).run()
-    plan = price(seen, pinned)
-    if plan.workload.draft and settings.draft_devices is None and len(plan.devices) > 1:
-        notes.append("llama-server spreads the draft over the GPUs, and it is priced on one. Give -devd to be exact.")
+    if workload.draft:
+        pinned = replace(pinned, draft_devices=_draft_devices(pinned))
+    fitter = Fitter(workload, seen, pinned, server)
+    pinned, changes = fitter.run()
+    plan = _with_default_growth(price(seen, pinned), settings, fitter.meter.checkpoint_bytes(pinned))
     if settings.devices is None and not settings.cpu:
         plan = _with_idle_contexts(plan, seen, notes)
     reasons = ("Priced as llama-server places it, with its own defaults.", *changes)
     return replace(plan, reasons=reasons, warnings=(*plan.warnings, *notes))
+
+
+def _draft_devices(settings: Settings) -> tuple[str, ...] | None:
+    if settings.draft_devices is not None or settings.draft_gpu_layers == 0:
+        return settings.draft_devices
+    if settings.devices and settings.devices[1:]:
+        raise UsageError(
+            f"llama-server spreads the draft over {', '.join(settings.devices)}, and ggplan prices a draft only on "
+            f"one GPU. Give -devd one device, such as -devd {settings.devices[-1]}."
+        )
+    return settings.devices
+
+
+def _with_default_growth(plan: Plan, asked: Settings, checkpoint_bytes: int) -> Plan:
+    """The caches start empty and may never fill, so a limit that nobody chose is a risk, and not a need."""
+    cache_ram = _CACHE_RAM_MIB if asked.cache_ram is None else asked.cache_ram
+    checkpoints = _CHECKPOINTS if asked.ctx_checkpoints is None else asked.ctx_checkpoints
+    plan = replace(plan, launch=replace(plan.launch, cache_ram=cache_ram, ctx_checkpoints=checkpoints))
+    worst = max(0, cache_ram) * MiB + checkpoints * checkpoint_bytes
+    room = max(0, plan.host.headroom_bytes) + plan.host.prompt_cache_bytes
+    if worst <= room:
+        return plan
+    warning = (
+        f"With llama-server's defaults, its checkpoints and prompt cache can grow to {format_size(worst)} of RAM, "
+        f"and {format_size(room)} is left for them. Limit them with -ctxcp and -cram."
+    )
+    return replace(plan, warnings=(*plan.warnings, warning))
 
 
 def _with_idle_contexts(plan: Plan, rig: Rig, notes: list[str]) -> Plan:
@@ -68,8 +96,8 @@ def _with_server_defaults(settings: Settings) -> Settings:
         ubatch=ubatch,
         n_cpu_moe=settings.n_cpu_moe or 0,
         n_cpu_ffn=settings.n_cpu_ffn or 0,
-        cache_ram=_CACHE_RAM_MIB if settings.cache_ram is None else settings.cache_ram,
-        ctx_checkpoints=_CHECKPOINTS if settings.ctx_checkpoints is None else settings.ctx_checkpoints,
+        cache_ram=settings.cache_ram or 0,  # see _with_default_growth
+        ctx_checkpoints=settings.ctx_checkpoints or 0,
         gpu_only=False,  # the server has no such rule; it is judged afterwards
     )
 
