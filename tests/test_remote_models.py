@@ -232,3 +232,18 @@ def test_a_local_plan_imports_nothing_that_it_does_not_need(small_model):
     loaded = set(result.stderr.decode().split())
     assert "ggplan.solver.planner" in loaded
     assert not loaded & {"httpx", "yaml", "tomllib", "ggplan.check", "ggplan.export", "ggplan.config"}
+
+
+def test_credentials_in_a_url_stay_only_in_the_command(cli, hub):
+    metadata, tensors = tiny()
+    hub.plain["/t.gguf"] = gguf({key: value for key, value in metadata.items() if key != "general.name"}, tensors)
+    url, rig = f"{hub.cdn}/t.gguf?token=SEKRET2".replace("//", "//bob:SEKRET1@"), ("--gpu", "3090", "--ram", "32g")
+    planned = cli("plan", url, *rig, "--json")
+    document = planned.json
+    assert url in document.pop("llama_server")["args"] and "SEKRET" not in f"{document}{planned.err}"
+    assert (document["model"]["name"], document["model"]["path"]) == ("t", f"{hub.cdn}/t.gguf")
+    assert "password or query" in cli("plan", url, *rig, "--format", "posix").err
+    for format in ("table", "json", "junit", "markdown"):
+        checked = cli("check", url, *rig, "--format", format)
+        assert checked.code == 0 and "SEKRET" not in checked.out + checked.err
+    assert "SEKRET" not in cli("pick", url, *rig).err

@@ -9,6 +9,7 @@ from ggplan.backend.plan_json import plan_json
 from ggplan.check.runner import Result
 from ggplan.config.text_file import read_text
 from ggplan.errors import UsageError
+from ggplan.model.urls import shown_if_url
 from ggplan.units import format_size
 
 SCHEMA = 1
@@ -79,6 +80,8 @@ def build_report(results: Sequence[Result], baseline: Baseline | None = None, *,
 
 def _entry(result: Result) -> Document:
     deployment, plan = result.deployment, result.plan and plan_json(result.plan)
+    if plan:  # reports are kept and shared as artifacts
+        plan["llama_server"]["args"] = [shown_if_url(word) for word in plan["llama_server"]["args"]]
     return {
         "name": deployment.name,
         "rig": deployment.rig_name,

@@ -22,6 +22,7 @@ from ggplan.cli.output import show, warn
 from ggplan.config.toml_table import number, size, whole_number
 from ggplan.errors import MachineError, UsageError
 from ggplan.model.selection import stem_of
+from ggplan.model.urls import shown_if_url
 from ggplan.storage import write_atomically
 
 PROJECT_FILE = "ggplan.toml"
@@ -161,5 +162,5 @@ def _overlaid(deployment: Deployment, flags: list[str], options: argparse.Namesp
     """`deployment` with the command line's flags and assertions added, and a name if it has none."""
     asserted = {key: value for key in Expectations._fields if (value := getattr(options, key, None))}
     settings = deployment.settings
-    name = deployment.name or settings.hf_repo or stem_of(Path((settings.model or "").partition("?")[0]).name)
+    name = deployment.name or settings.hf_repo or stem_of(Path(shown_if_url(settings.model or "")).name)
     return replace(with_flags(deployment, flags, Paths()), name=name, expect=deployment.expect._replace(**asserted))

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import replace
 
 from ggplan.api import plan_workload
 from ggplan.backend.plan_json import plan_json
@@ -10,6 +11,7 @@ from ggplan.cli.output import print_json, show, warn
 from ggplan.cli.plan_view import plan_view, summary_view
 from ggplan.errors import UsageError
 from ggplan.model.sources import open_workload
+from ggplan.model.urls import shown_if_url
 from ggplan.solver.plan import Plan
 
 EXPORTS = ("posix", "powershell", "preset", "llama-swap", "compose", "python")
@@ -35,6 +37,7 @@ def execute(options: argparse.Namespace) -> int:
     settings = settings_of(options)
     workload = open_workload(settings)
     plan = plan_workload(workload, rig_of(options), settings, verify=options.verify, backend=options.backend)
+    plan = replace(plan, warnings=(*plan.warnings, *_url_warnings(plan)))
     if options.save and plan.fits:
         from ggplan.backend.saved_plan import save_plan
 
@@ -50,6 +53,16 @@ def execute(options: argparse.Namespace) -> int:
     if options.save and not plan.fits:
         warn(f"The plan does not fit, so {options.save} was not written.")
     return 0 if plan.fits else 1
+
+
+def _url_warnings(plan: Plan) -> list[str]:
+    return [
+        f"The command holds the password or query of {shown_if_url(word)}, since the server needs it. "
+        "Keep the command private, or download the file and plan that."
+        for file in plan.workload.files
+        for word in file.remote_args
+        if shown_if_url(word) != word
+    ]
 
 
 def _print_export(plan: Plan, format: str, name: str | None) -> None:

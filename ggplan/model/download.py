@@ -16,7 +16,8 @@ from ggplan.model.local import read_local
 from ggplan.model.model import Model, Shard, Workload
 from ggplan.model.ranges import RemoteFile
 from ggplan.model.records import digest, recall, recall_header
-from ggplan.model.web import Web, log, shown
+from ggplan.model.urls import shown
+from ggplan.model.web import Web, log
 from ggplan.settings import Settings
 from ggplan.storage import cache_folder
 from ggplan.units import MiB, format_size
@@ -69,7 +70,7 @@ def download_workload(workload: Workload, settings: Settings, on_progress: OnPro
 
 
 def _transfers(web: Web, model: Model) -> list[_Transfer]:
-    address = hub_address(web, model.path)
+    address = hub_address(web, model.location)
     if address is None:
         return _url_transfers(model)
     repo = HubRepo(web, address.repo, address.revision)

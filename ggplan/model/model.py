@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ggplan.errors import ModelError
 from ggplan.model.ggml_types import FILE_TYPES
 from ggplan.model.header import Header, Skipped, Tensor, Value
+from ggplan.model.urls import shown_if_url
 
 _BLOCK_TENSOR = re.compile(r"(?:enc\.|dec\.)?blk\.(\d{1,9})\.")
 
@@ -27,9 +28,14 @@ class Model:
     remote_args: tuple[str, ...] = ()
 
     @property
-    def path(self) -> str:
-        """The first shard, which is the one that llama.cpp opens."""
+    def location(self) -> str:
+        """The first shard, which is the one that llama.cpp opens. A URL may hold credentials."""
         return self.shards[0].location
+
+    @property
+    def path(self) -> str:
+        """`location`, safe to print. They are the same for a local file."""
+        return shown_if_url(self.location)
 
     @property
     def metadata(self) -> Mapping[str, Value]:

@@ -16,6 +16,7 @@ from ggplan.model.repository import Folder, Repository
 from ggplan.model.selection import DRAFT_KINDS, choose_model, match_model, match_sibling, split_tag
 from ggplan.model.shards import shard_names
 from ggplan.model.stores import lm_studio_folder, ollama_layers
+from ggplan.model.urls import shown
 from ggplan.settings import Settings
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ class Catalog(ExitStack):
 
             if address := hub_address(self._web, name):
                 return self.hub_repository(address.repo, address.revision)
-        elif name.startswith((".", "/", "~")) or "/" not in name or name.endswith(".gguf"):
+            raise UsageError(f"{shown(name)} is not a repository of the Hub. Name a USER/REPO, or a folder.")
+        if name.startswith((".", "/", "~")) or "/" not in name or name.endswith(".gguf"):
             raise ModelError(f"{name}: this is not a folder. Name a folder of GGUF files, or a USER/REPO of the Hub.")
         return self.hub_repository(split_tag(name)[0])
 
@@ -84,7 +86,7 @@ class Catalog(ExitStack):
         if not model.remote_args:
             return model
         if flag == "--mmproj":
-            return replace(model, remote_args=("--mmproj-url", model.path))
+            return replace(model, remote_args=("--mmproj-url", model.location))
         if flag == "-md" and model.remote_args[0] == "-hf" and not model.remote_args[2:]:
             return replace(model, remote_args=("-hfd", model.remote_args[1]))
         raise UsageError(f"llama-server cannot fetch this file for {flag}. Download it, and give its path.")
@@ -93,7 +95,7 @@ class Catalog(ExitStack):
         settings, model = self._settings, repository.open(path)
         projector = draft = None
         if settings.mmproj_auto and not settings.mmproj and (projector := self._sibling(repository, path, "mmproj")):
-            fetch = ("--mmproj-auto",) if "-hf" in model.remote_args else ("--mmproj-url", projector.path)
+            fetch = ("--mmproj-auto",) if "-hf" in model.remote_args else ("--mmproj-url", projector.location)
             projector = replace(projector, remote_args=fetch) if projector.remote_args else projector
         kind = next((kind for kind in DRAFT_KINDS if f"draft-{kind}" in settings.spec_type), None)
         if kind and not settings.draft_model and (draft := self._sibling(repository, path, f"{kind}-", tag)):

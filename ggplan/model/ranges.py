@@ -7,7 +7,8 @@ from typing import Self
 import httpx
 
 from ggplan.errors import MachineError, ModelError
-from ggplan.model.web import ATTEMPTS, Web, describe_failure, gave_up, pause, shown
+from ggplan.model.urls import shown
+from ggplan.model.web import ATTEMPTS, Web, describe_failure, gave_up, pause
 from ggplan.units import KiB
 
 # A header's length is unknown until its end is reached. Each range ends at twice what was needed so far, plus this,

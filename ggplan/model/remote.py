@@ -12,7 +12,8 @@ from ggplan.model.model import Model, Shard
 from ggplan.model.ranges import RemoteFile
 from ggplan.model.records import StoredHeader, recall_header, remember_header
 from ggplan.model.shards import join_shards, shard_names
-from ggplan.model.web import Web, log, shown
+from ggplan.model.urls import shown
+from ggplan.model.web import Web, log
 
 T = TypeVar("T")
 R = TypeVar("R")

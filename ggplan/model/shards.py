@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ggplan.errors import ModelError
 from ggplan.model.model import Model, Shard
+from ggplan.model.urls import shown_if_url
 
 MAX_SHARDS = 1024
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
@@ -36,7 +37,8 @@ def join_shards(shards: Sequence[Shard], remote_args: tuple[str, ...] = ()) -> M
     again = "Download all shards again, from one quantization."
     for number, shard in enumerate(shards):
         if shard.header.metadata.get("split.no") != number or shard_count(shard) != count:
-            raise ModelError(f"{shard.location}: its header does not say shard {number + 1} of {count}. {again}")
+            place = shown_if_url(shard.location)
+            raise ModelError(f"{place}: its header does not say shard {number + 1} of {count}. {again}")
     listed = sum(len(shard.header.tensors) for shard in shards)
     if not listed == len(model.tensors) == model.metadata.get("split.tensors.count", listed):
         raise ModelError(f"{model.path}: the shards repeat or lack some tensors. {again}")

@@ -16,7 +16,7 @@ import httpx
 
 from ggplan.errors import GgplanError, MachineError, ModelError, UsageError
 from ggplan.model.hub_cache import hf_home
-from ggplan.text import printable
+from ggplan.model.urls import shown
 
 ATTEMPTS = 4
 _FIRST_PAUSE = 0.25
@@ -133,11 +133,6 @@ class Web:
         if self._token:
             return ModelError(f"{start} The token was refused, or the name is wrong. Check HF_TOKEN and the name.")
         return ModelError(f"{start} It is private or gated, or the name is wrong. Set HF_TOKEN, or check the name.")
-
-
-def shown(url: str) -> str:
-    """`url` without the password or signature that it may carry."""
-    return printable(re.sub(r"(?<=//)[^/]*@", "", re.split("[?#]", url)[0]))
 
 
 def pause(attempt: int, asked: float | None = None) -> None:
