@@ -24,7 +24,7 @@ from ggplan.memory.host import (
 from ggplan.memory.layers import INPUT, lay_out
 from ggplan.memory.placement import CPU, Moves, Placement, is_lazy, site_of, sites_for
 from ggplan.memory.projector import projector_buffers
-from ggplan.memory.site import ELSEWHERE, HERE, HOST, View
+from ggplan.memory.site import ELSEWHERE, HERE, HOST, Site, View
 from ggplan.memory.usage import DeviceUsage, HostUsage
 from ggplan.model.model import Model, Workload
 from ggplan.settings import Settings
@@ -162,8 +162,9 @@ class Estimator:
             View(layers, offload_to, role.all_slots_on_gpus, role.pipeline, role.rough), kernels
         )
 
-        if role.stages and any(site.home == HOST or HOST in dict(site.moves).values() for _, site in layers[1:]):
-            # Decoding gives another graph, so the buffer is laid out again for each prompt, and may come out larger.
+        alone = len(layers) > len(homes) and all(site == Site(HERE) for _, site in layers[1:])
+        if not (role.pipeline or (alone and config.kv_offload)):
+            # Decoding can give another graph. The buffer is then laid out again, and may come out larger.
             regrowth = min(total.compute // 8, _REGROWTH_RESIDUALS * 4 * config.tokens * self.layout.width)
             total = total.plus(Buffers(pool=regrowth))
 

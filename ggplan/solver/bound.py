@@ -18,6 +18,7 @@ class _Tiers(NamedTuple):
     edges: list[float]  # bytes held by the first n
     times: list[float]  # seconds to read them
     largest: list[float]  # bytes held by the n largest
+    for_cores: float  # bytes held by those with room for attention
     worthwhile: int  # those that save more than their hop when the host holds parts
 
 
@@ -27,8 +28,12 @@ def _least_density(reads: Sequence[float], sizes: Sequence[float]) -> float:
 
 
 class Bound:
-    def __init__(self, problem: Problem, rooms: Mapping[int, float], host_takes_parts: bool) -> None:
-        self._problem, self._rooms, self._host_takes_parts = problem, rooms, host_takes_parts
+    def __init__(
+        self, problem: Problem, rooms: Mapping[int, float], slot_rooms: Mapping[int, float], host_takes_parts: bool
+    ) -> None:
+        """`slot_rooms` is each GPU's room if it holds any slot."""
+        self._problem, self._host_takes_parts = problem, host_takes_parts
+        self._rooms, self._slot_rooms = rooms, slot_rooms
         parts, self._host_rate = problem.parts, problem.speed.rates[CPU]
         self._core_reads = [
             weights + cache for weights, cache in zip(problem.core_reads, problem.cache_reads, strict=True)
@@ -43,10 +48,12 @@ class Bound:
 
     def __call__(self, gpus: tuple[int, ...], host_slots: int, slot_end: int, part_end: int) -> float:
         """Seconds for the slots from `host_slots` to `slot_end`, and for their parts and others up to `part_end`."""
-        rates, edges, times, largest, worthwhile = self._tiers.get(gpus) or self._sort(gpus)
+        rates, edges, times, largest, for_cores, worthwhile = self._tiers.get(gpus) or self._sort(gpus)
         parts, core_sizes = self._problem.parts, self._problem.core_sizes
         part = parts.first[host_slots]
         cores, held = core_sizes[slot_end] - core_sizes[host_slots], parts.sizes[part_end] - parts.sizes[part]
+        if cores > for_cores:
+            return inf
         core_density, part_density = self._core_density, self._part_density
         # Whatever is read beyond the least density is charged at the fastest rate.
         extra = self._core_reads[slot_end] - self._core_reads[host_slots] - cores * core_density
@@ -79,6 +86,7 @@ class Bound:
             sums([room for _, room in tiers]),
             sums([rate * room for rate, room in tiers]),
             sums(sorted((room for _, room in tiers), reverse=True)),
+            sum(max(0.0, self._slot_rooms[gpu]) for gpu in gpus),
             sum(room * density * (self._host_rate - rate) > GPU_HOP for rate, room in tiers),
         )
         return self._tiers[gpus]

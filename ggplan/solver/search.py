@@ -72,7 +72,7 @@ class Search:
             bare = {gpu: max(room, self._room.likely(gpu, Duty(has_slots=False))) for gpu, room in rooms.items()}
             keeps_slots = min(rooms, key=lambda gpu: bare[gpu] - rooms[gpu])
             rooms = bare | {keeps_slots: rooms[keeps_slots]}
-        bound = Bound(self.problem, rooms, not self.scope.on_gpu and not whole_layers)
+        bound = Bound(self.problem, rooms, self._likely, not self.scope.on_gpu and not whole_layers)
         for least, host_slots in self._roots(bound):
             if least >= self.best_time * _TIE or (tries <= 0 and self.best is not None):
                 return
@@ -85,7 +85,9 @@ class Search:
     def exhaust(self, work: float, whole_layers: bool) -> float:
         """Search everything, for at most `work` bounds. Returns a time that no split can beat."""
         rooms = {gpu: self._room.at_most(gpu) for gpu in self.problem.pins.gpus}
-        bound, self._work_left = Bound(self.problem, rooms, not self.scope.on_gpu and not whole_layers), work
+        slot_rooms = {gpu: self._room.bounds(gpu, Duty())[1] for gpu in rooms}
+        spills = not self.scope.on_gpu and not whole_layers
+        bound, self._work_left = Bound(self.problem, slot_rooms if whole_layers else rooms, slot_rooms, spills), work
         for least, host_slots in self._roots(bound):
             if least >= self.best_time * _TIE:
                 break

@@ -36,9 +36,9 @@ def test_a_pinned_share_with_pinned_experts_moves_whole_layers():
     assert planned.fits and planned.host.slots and flag_value(planned, "-ncmoe") == "14"
 
 
-def test_the_longest_context_on_the_gpus_stays_there_when_it_is_asked_for():
-    longest = plan("mixtral", "3080,3060,4060").context
-    assert plan("mixtral", "3080,3060,4060", f"-c {longest}").on_gpu
+def test_the_default_context_is_no_slower_when_it_is_asked_for():
+    chosen = plan("mixtral", "3080,3060,4060")
+    assert plan("mixtral", "3080,3060,4060", f"-c {chosen.context}").speed.decode >= chosen.speed.decode
 
 
 def test_a_gpu_with_parts_alone_lengthens_the_context():

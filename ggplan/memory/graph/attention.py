@@ -123,6 +123,8 @@ def _attend(g: Builder, query: Node, new: list[Node], expansion: str | None = No
         ]
         if g.layout.mla:
             cache.append(cache[0].view())
+    if g.layout.mla and g.cache_home == HOST and len(kinds) == 1:
+        kinds *= 2  # V is a view of K, but each is copied to the GPU, and then converted, on its own
     lengths = [layer.key_length, layer.value_length][: len(kinds)]
     elements = [length * layer.kv_heads * cells * streams for length in lengths]
     mask = g.input((layer.cache, "mask"), cells * g.tokens * (_HALF if config.flash_attn else FLOAT))
