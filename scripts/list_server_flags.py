@@ -6,7 +6,8 @@ from pathlib import Path
 
 TARGET = Path(__file__).parent.parent / "ggplan" / "check" / "server_flags.txt"
 HEADING = (
-    "# llama-server's options, one a line: its flags, then its variable. Written by scripts/list_server_flags.py.\n"
+    "# llama-server's options, one a line. Written by scripts/list_server_flags.py.\n"
+    "# Its flags and its variable; how many values it takes, and whether only older builds accept it.\n"
 )
 
 
@@ -14,7 +15,10 @@ def listing(help_text: str) -> str:
     lines = []
     for entry in re.split(r"^(?=--?\w)", help_text, flags=re.MULTILINE)[1:]:
         names = re.findall(r"-[\w.-]+", re.split(r"(?<![, ])\s", entry)[0])
-        lines.append(" ".join(names + re.findall(r"\(env: (\w+)\)", entry)))
+        hint = re.split(r"\s{2,}|\n", re.sub(r"^(-[\w.-]+,\s+)*-[\w.-]+", "", entry))[0]
+        values = 2 if re.fullmatch(r" [A-Z]+ [A-Z]+", hint) else int(bool(hint))
+        spellings = " ".join(names + re.findall(r"\(env: (\w+)\)", entry))
+        lines.append(f"{spellings}; {values}{' removed' * ('the argument has been removed' in entry)}")
     return HEADING + "".join(f"{line}\n" for line in sorted(lines))
 
 

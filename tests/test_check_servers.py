@@ -6,7 +6,9 @@ import pytest
 
 from ggplan import UsageError, read_flags
 from ggplan.check.launcher import find_launch, split_command
+from ggplan.check.server_options import server_options, vet_flags
 from ggplan.check.swap_groups import coexisting
+from ggplan.flags import UNPRICED_FLAGS
 from tests.conftest import FIXTURES
 
 LLAMA_70B = FIXTURES / "llama-3.3-70b-Q4_K_M.gguf"
@@ -165,11 +167,22 @@ def test_margins_follow_their_cards_into_cudas_order(check):
         ("llama-server -c 1", "has no model"),
         ("vllm serve x", "does not start llama-server"),
         ("llama-server -m 'x", "Check its quotes"),
+        ("llama-server -m x -ctk Q8_0", "Write -ctk q8_0"),
+        ("LLAMA_ARG_CACHE_TYPE_K=Q8_0 llama-server -m x", "Write -ctk q8_0"),
+        ("llama-server -m x -ot exps=cpu", "write CPU"),
+        ("llama-server -m x -ts auto", "no `auto`"),
+        ("llama-server -m x --gpu-only", "ggplan's flag"),
+        ("llama-server -m x --temp", "needs a value"),
+        ("llama-server -m x --jinja SEKRET", "stray word after --jinja"),
+        ("llama-server -m x '--api-key SEKRET'", "'--api-key' is one word"),
+        ("llama-server -m x --api-key=SEKRET", "refuses --api-key=VALUE"),
+        ("llama-server -m x -dev RPC0,CUDA0 --rpc 127.0.0.1:1", "Put --rpc before"),
+        ("llama-server -m x && llama-server -m y", "several servers"),
     ],
 )
 def test_a_wrong_command(check, command, message):
     result = check("--", command)
-    assert result.code == 2 and message in result.err
+    assert result.code == 2 and message in result.err and "SEKRET" not in result.out + result.err
 
 
 def test_flags_of_other_builds_are_warnings(server):
@@ -229,6 +242,8 @@ def test_ggplan_run_as_a_llama_swap_command(config):
     ("name", "right", "wrong", "message"),
     [
         ("m.ini", "n-gpu-layers", "n-gpu-layer", r"m.ini:5: .*Did you mean 'n-gpu-layers'"),
+        ("m.ini", "temp = 0.7", "ctk = Q8_0", r"m.ini:6: .*letter case"),
+        ("s.yaml", "${ctx} -m", "${ctx} && -m", r"s.yaml:12: .*stray word after -c"),
         ("m.ini", "16384", "many", r"m.ini:10: -c takes a whole number"),
         ("m.ini", "temp =", "--temp", r"m.ini:6: expected \[NAME\] or `key = value`"),
         ("m.ini", "m = /models/qwen3-32b-Q4_K_M.gguf", "", r"m.ini:13: \[large\]: .*has no model"),
@@ -286,3 +301,33 @@ def test_growth_from_the_servers_defaults_is_a_warning(check):
     assert unset.code == 0 and re.search(r"grow to 10\d\.\d GiB.*-ctxcp and -cram", unset.err, re.DOTALL)
     assert limited.code == 0 and "-ctxcp" not in limited.err
     assert check(*command, "-ctxcp", 32).code == 1
+
+
+@pytest.mark.parametrize("flags", ["-fa", "--flash-attn --jinja", "--draft-max 16", "--control-vector-scaled a -0.5"])
+def test_what_only_older_builds_accept_is_a_warning(flags):
+    (warning,) = vet_flags(flags.split())
+    assert flags.split()[0] in warning and "Only older builds" in warning
+
+
+def test_values_are_not_taken_for_flags_or_stray_words():
+    flags = "--rpc a:1 -dev RPC0 -fa on --control-vector-layer-range 1 2 --seed -1 -r --stop -ot cpu=CPU"
+    assert vet_flags(flags.split()) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "args", "env"),
+    [
+        ("llama-server -ngl 99 # -ngl 20, isn't it", ["-ngl", "99"], {}),
+        ("llama-server -r '# a; b' -a c#d -ot (a|b)=CPU", ["-r", "# a; b", "-a", "c#d", "-ot", "(a|b)=CPU"], {}),
+        ("export A=1; B=2 pkill llama-server && llama-server -c 1 2>&1 | tee -c 2", ["-c", "1"], {"A": "1"}),
+        ("sh -c 'llama-server -t $(nproc --all) > log &'", ["-t", "$(nproc --all)"], {}),
+    ],
+)
+def test_shell_syntax_is_not_read_as_flags(line, args, env):
+    launch = find_launch(split_command(line))
+    assert (launch.args, launch.env) == (args, env)
+
+
+def test_every_flag_that_cannot_be_priced_is_documented():
+    page = (FIXTURES.parent / "docs" / "ci.md").read_text()
+    assert not [flag for flag in UNPRICED_FLAGS if not any(f"`{n}`" in page for n in server_options()[flag].names)]

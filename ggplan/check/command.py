@@ -33,7 +33,7 @@ def read_launch(base: Deployment, launch: Launch, inherited: Mapping[str, str], 
     paths = paths._replace(moved=launch.mounts + paths.moved)
     if launch.program == "ggplan":
         return [(_ggplan_deployment(base, launch.args, paths),)]
-    base = replace(base, warnings=(*base.warnings, *vet_flags(launch.args)))
+    base = replace(base, warnings=(*base.warnings, *vet_flags(launch.args, "LLAMA_ARG_RPC" in env)))
     preset, args = take_option(launch.args, "--models-preset")
     if preset := preset or env.get("LLAMA_ARG_MODELS_PRESET"):
         env = {name: value for name, value in env.items() if name != "LLAMA_ARG_MODELS_PRESET"}

@@ -8,6 +8,15 @@ from ggplan.errors import UsageError
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _WINDOWS = re.compile(r"(^|[\s\"'=])([A-Za-z]:|\.{1,2})\\|\.exe\b|\w\\[\w.-]+\.gguf")
+_CONTINUATION = re.compile(r"(?<=\s)[\\^`][ \t]*\n|\\\n")
+_QUOTED = r"""'[^']*' | "(?:\\.|[^"\\])*" | \\. """
+_WINDOWS_QUOTED = r"""'[^']*' | "[^"]*" """
+# A lone | or & inside a word is taken as part of a pattern or a URL.
+_SHELL_SYNTAX = r"""
+    (?P<substitution> \$\([^()]*\) )
+    | (?P<dropped> (?<![^\s;]) (?: \#.* | (?:\d*>>?&?|&>>?|<) \s* (?:'[^']*'|"[^"]*"|[^\s;|&])+ ) )
+    | (?P<operator> && | \|\| | ; | (?<!\S)[|&] | [|&](?!\S) )
+"""
 _DOCKER_SWITCHES = re.compile(r"--(rm|init|detach|interactive|tty|privileged|read-only|quiet|replace)|-[ditqP]+")
 
 
@@ -20,10 +29,33 @@ class Launch(NamedTuple):
 
 
 def split_command(text: str) -> list[str]:
-    """The words of `text` as a POSIX shell reads them; in a Windows command, backslashes are kept."""
-    lexer = shlex.shlex(re.sub(r"(?<=\s)[\\^`][ \t]*\n|\\\n", "", text), posix=True)
+    """The words of the server's command in a line of shell, after the variables that the line exports for it."""
+    windows = bool(_WINDOWS.search(text))
+
+    def plain(match: re.Match[str]) -> str:
+        if match["substitution"]:
+            return shlex.quote(match[0])
+        return "\0" if match["operator"] else " " if match["dropped"] else match[0]
+
+    syntax = re.compile(f"{_WINDOWS_QUOTED if windows else _QUOTED}|{_SHELL_SYNTAX}", re.VERBOSE)
+    commands = [_words(part, windows) for part in syntax.sub(plain, _CONTINUATION.sub("", text)).split("\0")]
+    launches = {at: launch for at, words in enumerate(commands) if (launch := find_launch(words))}
+    servers = [at for at, launch in launches.items() if launch.args]  # not `pkill llama-server`
+    if servers[1:]:
+        raise UsageError("this command starts several servers. Make each a deployment of a ggplan.toml.")
+    chosen = servers[0] if servers else max(launches, default=0)
+    return [word for words in commands[:chosen] if words[:1] == ["export"] for word in words[1:]] + commands[chosen]
+
+
+def split_words(text: str) -> list[str]:
+    """For text that no shell reads: quotes count, and # | & ; are ordinary characters."""
+    return _words(_CONTINUATION.sub("", text), bool(_WINDOWS.search(text)))
+
+
+def _words(text: str, keep_backslashes: bool) -> list[str]:
+    lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
-    if _WINDOWS.search(text):
+    if keep_backslashes:
         lexer.escape = ""
     try:
         return list(lexer)

@@ -11,7 +11,7 @@ import yaml
 
 from ggplan.check.command import read_launch
 from ggplan.check.deployment import Deployment, Lineup, Paths, combine
-from ggplan.check.launcher import find_launch, split_command
+from ggplan.check.launcher import find_launch, split_words
 from ggplan.check.swap_groups import coexisting, refuse_misspelt, section
 from ggplan.config.text_file import at_place, read_text
 from ggplan.errors import UsageError, did_you_mean
@@ -64,7 +64,7 @@ def _read_model(
     if not isinstance(variables, list) or not all(isinstance(item, str) and "=" in item for item in variables):
         raise UsageError('`env` must be a list of entries like - "CUDA_VISIBLE_DEVICES=0".')
     env = {**inherited, **dict(_substitute(item, macros, inherited).partition("=")[::2] for item in variables)}
-    words = split_command(_substitute(entry["cmd"], macros, inherited))
+    words = split_words(_substitute(entry["cmd"], macros, inherited))
     launch = find_launch(words)
     if launch is None:
         return [(replace(base, skipped="It does not start llama-server, so its memory is not counted."),)]

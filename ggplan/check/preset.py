@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ggplan.check.deployment import Deployment, Lineup, Paths
 from ggplan.check.server_command import server_deployment
-from ggplan.check.server_options import server_options, take_option, unknown_option
+from ggplan.check.server_options import OLDER_FLAGS, server_options, take_option, unknown_option, vet_value
 from ggplan.config.text_file import at_place, read_text
 from ggplan.errors import UsageError
 from ggplan.flags import FIT_FLAGS, FLAGS, UNPRICED_FLAGS, read_flags
@@ -90,14 +90,15 @@ def _read_sections(path: Path) -> dict[str, _Section]:
             elif setting := _SETTING.fullmatch(line):
                 _add_setting(section, setting[1], setting[2])
             else:
-                raise UsageError(f"expected [NAME] or `key = value` with no dashes before the key, not {line[:80]!r}.")
+                start = re.split(r"[\s=]", line)[0][:80]  # the rest may be a secret
+                raise UsageError(f"expected [NAME] or `key = value` with no dashes before the key, not {start!r}.")
     return {name: section._replace(warnings=quirks + section.warnings) for name, section in sections.items()}
 
 
 @cache
 def _flags_by_key() -> Mapping[str, str]:
-    flags = {name.lstrip("-"): name if name[0] == "-" else names[0] for name, names in server_options().items()}
-    return {name.lstrip("-"): name for name in ("--mmap", "--no-mmap", "--mlock")} | flags  # from older builds
+    flags = {name.lstrip("-"): name if name[0] == "-" else option.names[0] for name, option in server_options().items()}
+    return {name.lstrip("-"): name for name in OLDER_FLAGS} | flags
 
 
 def _add_setting(section: _Section, key: str, value: str) -> None:
@@ -108,6 +109,9 @@ def _add_setting(section: _Section, key: str, value: str) -> None:
         section.warnings.append(unknown_option(key, (*_flags_by_key(), *_ROUTER_KEYS)))
     elif flag in FLAGS or flag in FIT_FLAGS or flag in UNPRICED_FLAGS:
         if value[:1] in ('"', "'") and value[:1] == value[-1:]:
-            raise UsageError(f"llama-server keeps quotes as part of a value. Write {key} = {value[1:-1]}")
+            raise UsageError(f"llama-server keeps quotes as part of a value. Remove those of {key}.")
+        if flag in FLAGS and FLAGS[flag].metavar:
+            vet_value(flag, value)
         read_flags([f"{flag}={value}"])  # so that a wrong value is reported at its line
-        section.options[server_options().get(flag, (flag,))[0]] = f"{flag}={value}"
+        option = server_options().get(flag)
+        section.options[option.names[0] if option else flag] = f"{flag}={value}"

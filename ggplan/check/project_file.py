@@ -8,7 +8,7 @@ from typing import Any
 
 from ggplan.check.command import read_command
 from ggplan.check.deployment import Deployment, Expectations, Lineup, Paths, combine
-from ggplan.check.launcher import split_command
+from ggplan.check.launcher import split_command, split_words
 from ggplan.check.preset import read_preset
 from ggplan.check.server_options import vet_flags
 from ggplan.config.text_file import at_place
@@ -23,18 +23,18 @@ VERSION = 1
 _SOURCES = ("model", "hf", "command", "preset", "llama_swap")
 
 
-def _words(value: object) -> list[str]:
+def _words(value: object, split: Callable[[str], list[str]] = split_words) -> list[str]:
     if isinstance(value, list):
         return [text(word) for word in value]
-    return split_command(text(value)) if value != "" else []
+    return split(text(value)) if value != "" else []
 
 
 def _flags(value: object) -> list[str]:
     words = _words(value)
     others = read_flags(words).backend_args
-    vet_flags(others)
     if others and not others[0].startswith("-"):
         raise UsageError(f'{others[0]!r} is not a flag. Write args like "-c 8192 -fa on".')
+    vet_flags(others)
     return words
 
 
@@ -126,7 +126,7 @@ def _read_deployment(table: Table, base: Deployment, keys: Mapping[str, Any], pa
 
     def read(value: object) -> list[Lineup]:
         if source == "command":
-            return read_command(base, _words(value), env, paths)
+            return read_command(base, _words(value, split_command), env, paths)
         if source == "preset":
             return read_preset(base, Path(paths.find(text(value))), env, paths)
         if source == "llama_swap":
