@@ -1,14 +1,17 @@
 """`ggplan check` on what people deploy: llama-server commands, presets and llama-swap configs."""
 
+import argparse
 import re
 
 import pytest
 
 from ggplan import UsageError, read_flags
 from ggplan.check.launcher import find_launch, split_command
+from ggplan.check.run_command import RUN_OPTIONS, RUN_SWITCHES
 from ggplan.check.server_options import server_options, vet_flags
 from ggplan.check.swap_groups import coexisting
-from ggplan.flags import UNPRICED_FLAGS
+from ggplan.cli.run import add_arguments as add_run_arguments
+from ggplan.flags import FLAGS, UNPRICED_FLAGS
 from tests.conftest import FIXTURES
 
 LLAMA_70B = FIXTURES / "llama-3.3-70b-Q4_K_M.gguf"
@@ -170,6 +173,10 @@ def test_margins_follow_their_cards_into_cudas_order(check):
         ("llama-server -m x -ctk Q8_0", "Write -ctk q8_0"),
         ("LLAMA_ARG_CACHE_TYPE_K=Q8_0 llama-server -m x", "Write -ctk q8_0"),
         ("llama-server -m x -ot exps=cpu", "write CPU"),
+        ("ggplan run --plan p.json", "cannot replay `ggplan run --plan`"),
+        ("ggplan run x --ctx-sze 1", "no option '--ctx-sze'"),
+        ("ggplan run x --jinja", "go after `--`"),
+        ("ggplan run x SEKRET", "exactly one model"),
         ("llama-server -m x -ts auto", "no `auto`"),
         ("llama-server -m x --gpu-only", "ggplan's flag"),
         ("llama-server -m x --temp", "needs a value"),
@@ -331,3 +338,15 @@ def test_shell_syntax_is_not_read_as_flags(line, args, env):
 def test_every_flag_that_cannot_be_priced_is_documented():
     page = (FIXTURES.parent / "docs" / "ci.md").read_text()
     assert not [flag for flag in UNPRICED_FLAGS if not any(f"`{n}`" in page for n in server_options()[flag].names)]
+
+
+def test_the_value_of_an_option_of_run_is_not_its_model(server):
+    entry = server("ggplan", "run", "--hang-timeout", 120, "--restart", LLAMA_8B, "-c", 4096)
+    assert (entry["status"], entry["plan"]["model"]["path"]) == ("passed", str(LLAMA_8B))
+
+
+def test_check_knows_every_option_of_run():
+    parser = argparse.ArgumentParser(add_help=False)
+    add_run_arguments(parser)
+    own = {name: action.nargs == 0 for name, action in parser._option_string_actions.items() if name not in FLAGS}
+    assert own == dict.fromkeys(RUN_OPTIONS, False) | dict.fromkeys(RUN_SWITCHES, True)

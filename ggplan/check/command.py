@@ -8,10 +8,10 @@ from pathlib import Path
 from ggplan.check.deployment import Deployment, Lineup, Paths
 from ggplan.check.launcher import Launch, find_launch
 from ggplan.check.preset import read_preset
+from ggplan.check.run_command import run_deployment
 from ggplan.check.server_command import server_deployment
 from ggplan.check.server_options import take_option, vet_flags
 from ggplan.errors import UsageError
-from ggplan.flags import read_flags
 from ggplan.hardware.rig import Rig
 
 
@@ -32,19 +32,10 @@ def read_launch(base: Deployment, launch: Launch, inherited: Mapping[str, str], 
     env = launch.env if launch.contained else {**inherited, **launch.env}
     paths = paths._replace(moved=launch.mounts + paths.moved)
     if launch.program == "ggplan":
-        return [(_ggplan_deployment(base, launch.args, paths),)]
+        return [(run_deployment(base, launch.args, paths),)]
     base = replace(base, warnings=(*base.warnings, *vet_flags(launch.args, "LLAMA_ARG_RPC" in env)))
     preset, args = take_option(launch.args, "--models-preset")
     if preset := preset or env.get("LLAMA_ARG_MODELS_PRESET"):
         env = {name: value for name, value in env.items() if name != "LLAMA_ARG_MODELS_PRESET"}
         return read_preset(base, Path(paths.find(preset)), env, paths, args)
     return [(server_deployment(base, args, env, paths),)]
-
-
-def _ggplan_deployment(base: Deployment, args: list[str], paths: Paths) -> Deployment:
-    _, args = take_option(args, "--backend", "--gpu", "--ram", "--hardware")
-    end = args.index("--") if "--" in args else len(args)
-    own = read_flags(args[:end])
-    model = next((word for word in own.backend_args if not word.startswith("-")), own.model)
-    settings = read_flags(args[end + 1 :], replace(own, model=model, backend_args=()))
-    return replace(base, settings=paths.locate(settings))
