@@ -133,3 +133,31 @@ def test_a_plan_that_does_not_fit_is_neither_exported_nor_saved(cli, tmp_path):
 def test_a_plan_is_saved(cli, small_model, tmp_path):
     printed = cli("plan", small_model, *RIG, "--json", "--save", tmp_path / "plan.json").json
     assert json.loads((tmp_path / "plan.json").read_text())["llama_server"] == printed["llama_server"]
+
+
+def test_files_named_after_the_dashes_are_found_from_anywhere(exported, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    passed = ("--", "--chat-template-file", "t.jinja", "--control-vector-scaled", "a:0.5,b:-1")
+    passed += ("--slot-save-path", "slots/", "--log-file", "log")
+    script = exported("posix", "m.gguf", *passed)[0].out
+    assert f"{tmp_path}/t.jinja" in script and f"{tmp_path}/a:0.5,{tmp_path}/b:-1" in script
+    result, _ = exported("compose", "m.gguf", *passed)
+    service = yaml.safe_load(result.out)["services"]["m"]
+    mounts = {os.path.relpath(volume["source"]): volume for volume in service["volumes"]}
+    assert [name for name, volume in mounts.items() if volume["read_only"]] == ["m.gguf", "t.jinja", "a", "b"]
+    assert {mounts["t.jinja"]["target"], mounts["slots"]["target"]} <= set(service["command"])
+    assert "--log-file is written inside the container" in result.err
+
+
+def test_an_open_address_needs_a_key(exported, monkeypatch):
+    monkeypatch.delenv("LLAMA_API_KEY", raising=False)
+    assert "no key" in exported("compose", "m.gguf", "--host", "0.0.0.0")[0].err
+    assert "no key" not in exported("compose", "m.gguf", "--host", "::1")[0].err
+    monkeypatch.setenv("LLAMA_API_KEY", "s3cret")
+    result, _ = exported("compose", "m.gguf", "--host", "0.0.0.0")
+    assert "${LLAMA_API_KEY:?" in result.out and "s3cret" not in result.out and "no key" not in result.err
+
+
+def test_a_preset_refuses_a_repeated_flag(exported):
+    result, _ = exported("preset", "m.gguf", "--", "-r", "a", "-r", "b")
+    assert (result.code, result.out) == (2, "") and "cannot hold -r twice" in result.err

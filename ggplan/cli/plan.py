@@ -69,8 +69,9 @@ def _print_export(plan: Plan, format: str, name: str | None) -> None:
     if not plan.fits:  # stdout stays empty, so that no file is made of a plan that would fail
         show(summary_view(plan), sys.stderr)
         return
+    from ggplan.export.cautions import cautions
     from ggplan.export.formats import export
 
     sys.stdout.buffer.write(export(plan, format, name).encode())  # a file's content, whatever the console's code page
-    if plan.launch.api_key:
-        warn("The API key is not exported. Set LLAMA_API_KEY where the server runs.")
+    for caution in cautions(plan, format):
+        warn(caution)

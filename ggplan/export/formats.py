@@ -1,7 +1,9 @@
 """The exports, by the names that --format takes."""
 
+import os
 from collections.abc import Callable, Mapping
 
+from ggplan.export.passed_files import with_passed_files
 from ggplan.export.portable import default_name, relocated
 from ggplan.export.preset import preset_section
 from ggplan.export.services import compose_service, llama_swap_entry
@@ -20,4 +22,5 @@ WRITERS: Mapping[str, Callable[[Plan, str], str]] = {
 
 
 def export(plan: Plan, format: str, name: str | None = None) -> str:
-    return WRITERS[format](relocated(plan), name or default_name(plan))
+    absolute = with_passed_files(relocated(plan), lambda _, path: os.path.abspath(path))
+    return WRITERS[format](absolute, name or default_name(plan))

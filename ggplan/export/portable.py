@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from ggplan.backend.address import KEY_VARIABLE
 from ggplan.backend.arguments import server_args
 from ggplan.model.model import Model, Workload
 from ggplan.model.selection import stem_of
@@ -22,6 +23,10 @@ def relocated(plan: Plan, move: Callable[[Model, str], str] = lambda _, path: os
     model, projector, draft, loras = plan.workload
     workload = Workload(moved(model), projector and moved(projector), draft and moved(draft), tuple(map(moved, loras)))
     return replace(plan, workload=workload)
+
+
+def has_api_key(plan: Plan) -> bool:
+    return bool(plan.launch.api_key or os.environ.get(KEY_VARIABLE))
 
 
 def addressed_args(plan: Plan) -> list[str]:

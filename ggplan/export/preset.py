@@ -15,7 +15,7 @@ from ggplan.solver.plan import Plan
 def preset_section(plan: Plan, name: str) -> str:
     if not name.isprintable() or re.search(r"[\[\]]|^\*$|^\s|\s$", name):
         raise UsageError(f"A preset cannot name a section {name!r}. Choose another --name.")
-    settings = {}
+    settings: dict[str, str] = {}
     for flag, *values in by_flag(server_args(replace(plan, launch=_for_the_whole_rig(plan)))):
         value = values[0] if values else "true"
         if values[1:] or not value.isprintable() or re.search(r"[;#]|^\s|\s$", value):
@@ -23,7 +23,8 @@ def preset_section(plan: Plan, name: str) -> str:
                 f"A preset has no quoting, so it cannot hold {flag} {' '.join(values)!r}. "
                 "Link the file to a path without ; or #, or use --format llama-swap."
             )
-        settings[_long_key(flag)] = value
+        if settings.setdefault(_long_key(flag), value) != value:
+            raise UsageError(f"A preset cannot hold {flag} twice. Give it once, or use --format llama-swap.")
     lines = [f"; {_router_note(plan)}", f"[{name}]", *(f"{key} = {value}" for key, value in settings.items())]
     return "\n".join(lines) + "\n"
 

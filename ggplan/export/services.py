@@ -8,7 +8,8 @@ import yaml
 
 from ggplan.backend.arguments import server_args, server_env
 from ggplan.errors import UsageError
-from ggplan.export.portable import by_flag, relocated, slug
+from ggplan.export.passed_files import WRITTEN_FILES, WRITTEN_FOLDERS, with_passed_files
+from ggplan.export.portable import by_flag, has_api_key, relocated, slug
 from ggplan.model.model import Model
 from ggplan.solver.plan import Plan
 
@@ -51,13 +52,27 @@ def llama_swap_entry(plan: Plan, name: str) -> str:
 def compose_service(plan: Plan, name: str) -> str:
     volumes: list[dict[str, Any]] = []
 
-    def mount(file: Model, path: str) -> str:
-        # File by file: in the Hub's cache each is a link that leads out of its folder.
-        target = f"/models/{plan.workload.files.index(file)}/{os.path.basename(path)}"
-        volumes.append({"type": "bind", "source": _literal(path), "target": _literal(target), "read_only": True})
+    def bind(path: str, folder: str, read_only: bool = True) -> str:
+        target = f"{folder}/{os.path.basename(path)}"
+        volumes.append({"type": "bind", "source": _literal(path), "target": _literal(target), "read_only": read_only})
         return target
 
-    args = [*server_args(relocated(plan, mount)), "--host", "0.0.0.0", "--port", str(_PORT)]
+    def mount(file: Model, path: str) -> str:
+        # File by file: in the Hub's cache each is a link that leads out of its folder.
+        return bind(path, f"/models/{plan.workload.files.index(file)}")
+
+    def mount_passed(flag: str, path: str) -> str:
+        if flag in WRITTEN_FILES:  # Docker cannot mount a file that does not exist yet
+            return path
+        return bind(path, f"/files/{len(volumes)}", read_only=flag not in WRITTEN_FOLDERS)
+
+    args = [
+        *server_args(with_passed_files(relocated(plan, mount), mount_passed)),
+        "--host",
+        "0.0.0.0",
+        "--port",
+        str(_PORT),
+    ]
     host = plan.launch.host or "127.0.0.1"
     service: dict[str, Any] = {
         "image": "${LLAMA_IMAGE:?set LLAMA_IMAGE to the server-cuda image of llama.cpp}",
@@ -67,7 +82,7 @@ def compose_service(plan: Plan, name: str) -> str:
         "volumes": volumes,
     }
     document = {"services": {slug(name): service}}
-    if plan.launch.api_key:
+    if has_api_key(plan):
         service["environment"]["LLAMA_API_KEY"] = "${LLAMA_API_KEY:?set LLAMA_API_KEY}"
     if any(file.remote_args for file in plan.workload.files):
         service["environment"] |= {"LLAMA_CACHE": _CONTAINER_CACHE, "HF_TOKEN": "${HF_TOKEN:-}"}
