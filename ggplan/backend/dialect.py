@@ -6,7 +6,7 @@ from dataclasses import replace
 from ggplan import flag_values as values
 from ggplan.backend.arguments import server_args
 from ggplan.backend.engine import Engine
-from ggplan.errors import MachineError
+from ggplan.errors import MachineError, UsageError
 from ggplan.flags import FLAGS
 from ggplan.model.model import Workload
 from ggplan.settings import Override, Settings
@@ -40,8 +40,9 @@ def spell(plan: Plan, engine: Engine) -> list[str]:
     args = [word for name, value in flags for word in _respell(name, value, engine)]
     if engine.embedded:
         for word in plan.launch.backend_args:
-            if word.startswith("-") and word.partition("=")[0] not in engine.flags:
-                raise _lacks(engine, word.partition("=")[0])
+            name = word.partition("=")[0]
+            if name.startswith("-") and not name[1:].isdigit() and name not in engine.flags:
+                raise UsageError(str(_lacks(engine, name)))
     return [*args, *plan.launch.backend_args]
 
 

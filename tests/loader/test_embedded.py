@@ -10,12 +10,12 @@ import pytest
 import ggplan
 from ggplan.backend.address import Address
 from ggplan.backend.dialect import spell
-from ggplan.backend.embedded.requests import batch_of, chat_messages, sampling_options
+from ggplan.backend.embedded.requests import batch_of, chat_messages, chat_options, sampling_options
 from ggplan.backend.embedded.routes import ApiServer
 from ggplan.backend.embedded.usage import HELP
 from ggplan.backend.engine import Engine
 from ggplan.backend.installed import Installation
-from ggplan.errors import MachineError
+from ggplan.errors import MachineError, UsageError
 from tests.processes import free_port, wait_until
 
 
@@ -30,7 +30,7 @@ class Counter:
             yield {"text": index}
 
     def chat(self, body):
-        yield {"messages": chat_messages(body)}
+        yield {"messages": chat_messages(body), **chat_options(body)}
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_only_health_needs_no_key(served):
 def test_a_bad_request_is_refused_and_the_server_goes_on(served):
     client, _ = served
     changes = [{"prompt": [100]}, {"prompt": None}, {"temperature": "hot"}, {"stop": [1]}, {"n": 2}, {"logprobs": 1}]
-    for change in (*changes, {"logit_bias": {"100": 1}}):
+    for change in (*changes, {"logit_bias": {"100": 1}}, {"max_tokens": 0}, {"max_completion_tokens": 0}):
         assert client.post("/v1/completions", json={"prompt": "a", **change}).status_code == 400, change
     assert client.post("/v1/completions", content=b"[").status_code == 400
     image = [{"role": "user", "content": [{"type": "image_url"}]}]
@@ -84,9 +84,17 @@ def test_a_bad_request_is_refused_and_the_server_goes_on(served):
     assert client.post("/v1/completions", content=iter([b'{"prompt"', b': "a"}'])).json()["text"] == 0
 
 
-@pytest.mark.parametrize("flags", [["--spec-type", "ngram-simple"], ["--jinja"]])
-def test_what_it_cannot_do_is_refused_by_name(small_model, flags):
+@pytest.mark.parametrize(("choice", "status"), [("auto", 200), ("required", 400), ({"function": {"name": "f"}}, 400)])
+def test_a_tool_choice_that_cannot_be_honoured_is_refused_by_name(served, choice, status):
+    reply = served[0].post("/v1/chat/completions", json={"messages": [{"role": "user"}], "tool_choice": choice})
+    assert (reply.status_code, "tool_choice" in reply.text) == (status, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"), [(["--spec-type", "ngram-simple"], MachineError), (["--temp", "1"], UsageError)]
+)
+def test_what_it_cannot_do_is_refused_by_name(small_model, flags, error):
     engine = Engine(Installation("python", "", ()), "", HELP)
-    assert "--fit" not in spell(ggplan.plan(small_model, ggplan.read_flags(["--threads", "2"])), engine)
-    with pytest.raises(MachineError, match=f"cannot serve with {flags[0]}"):
+    assert "--fit" not in spell(ggplan.plan(small_model, ggplan.read_flags(["--threads", "-1"])), engine)
+    with pytest.raises(error, match=f"cannot serve with {flags[0]}"):
         spell(ggplan.plan(small_model, ggplan.read_flags(flags)), engine)

@@ -13,12 +13,14 @@ import psutil
 from llama_cpp import Llama, LlamaGrammar
 from llama_cpp import llama_cpp as llama
 
+from ggplan.backend.embedded.grammar import guard_grammars
 from ggplan.backend.embedded.library import Ggml, context_params
 from ggplan.backend.embedded.requests import (
     Body,
     RequestError,
     batch_of,
     chat_messages,
+    chat_options,
     rerank_request,
     sampling_options,
 )
@@ -57,6 +59,7 @@ class ServedModel:
         self._generates = bool(llama.llama_get_memory(self._context))
         self._evaluations: list[_Evaluation] = []  # of this request: its prompt, then each new token
         self._eval, self.llm.eval = self.llm.eval, self._timed_eval
+        guard_grammars(self.llm)
         # As llama-server warms up, so that readings after the load mean the same.
         if self._embeds:
             self._embed([0])
@@ -72,12 +75,7 @@ class ServedModel:
         return self._generate(self.llm.create_completion, body, prompt=tokens, echo=bool(body.get("echo")))
 
     def chat(self, body: Body) -> Iterator[Body]:
-        passed = {key: body[key] for key in ("tools", "tool_choice", "response_format") if body.get(key)}
-        wanted = passed.get("response_format")
-        if isinstance(wanted, dict) and wanted.get("type") == "json_schema":
-            schema = (wanted.get("json_schema") or {}).get("schema")
-            passed["response_format"] = {"type": "json_object", "schema": schema}
-        return self._generate(self.llm.create_chat_completion, body, messages=chat_messages(body), **passed)
+        return self._generate(self.llm.create_chat_completion, body, messages=chat_messages(body), **chat_options(body))
 
     def embeddings(self, body: Body) -> Iterator[Body]:
         if not self._embeds:
@@ -117,7 +115,8 @@ class ServedModel:
 
     def _tokens(self, prompt: str | list[int]) -> list[int]:
         tokens = self.llm.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else prompt
-        if not 0 < len(tokens) <= (limit := self.llm._n_ctx - self._generates):  # text needs room for an answer
+        limit = self.llm._n_ctx - self._generates  # text needs room for an answer
+        if not 0 < len(tokens) <= limit:
             raise RequestError(f"The prompt has {len(tokens)} tokens, and the context takes 1 to {limit}.")
         return list(tokens)
 

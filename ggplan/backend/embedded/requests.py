@@ -27,6 +27,8 @@ def sampling_options(body: Body, vocabulary: int) -> Body:
     for name, keyword in whole.items():
         if body.get(name) is not None:
             options[keyword] = int(_number(body[name], name))
+    if options["max_tokens"] == 0:  # llama-cpp-python takes it for no limit
+        raise RequestError("'max_tokens' must be at least 1, or -1 for no limit.")
     stop = body.get("stop") or []
     options["stop"] = [stop] if isinstance(stop, str) else stop
     if not isinstance(options["stop"], list) or not all(isinstance(word, str) for word in options["stop"]):
@@ -59,6 +61,22 @@ def chat_messages(body: Body) -> list[Body]:
     if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
         raise RequestError("'messages' must be a list of objects, each with a role.")
     return [{**message, "content": _text(message.get("content") or "")} for message in messages]
+
+
+def chat_options(body: Body) -> Body:
+    """The tools and the answer's format, as llama-cpp-python takes them."""
+    options = {key: body[key] for key in ("tools", "tool_choice", "response_format") if body.get(key)}
+    choice = options.get("tool_choice", "auto")
+    if isinstance(choice, dict) and "tools" not in options:
+        raise RequestError("'tool_choice' names a function, but there are no 'tools'.")
+    if not isinstance(choice, dict) and choice not in ("auto", "none"):
+        raise RequestError(
+            f"The embedded backend does not support 'tool_choice': {choice!r}. Name one function, or use llama-server."
+        )
+    wanted = options.get("response_format")
+    if isinstance(wanted, dict) and wanted.get("type") == "json_schema":
+        options["response_format"] = {"type": "json_object", "schema": (wanted.get("json_schema") or {}).get("schema")}
+    return options
 
 
 def rerank_request(body: Body) -> tuple[str, list[str], int]:
