@@ -30,6 +30,9 @@ def logged_buffers(plan: Plan, log: BackendLog) -> Counter[tuple[str, str]]:
     sizes: Counter[tuple[str, str]] = Counter()
     for (buffer, kind), size in log.buffers.items():
         sizes[names.get(buffer, HOST), kind] += size
+    if log.projector_bytes:
+        holder = next((device.name for device in plan.devices if "projector" in dict(device.companions)), HOST)
+        sizes[holder, "weights"] += log.projector_bytes
     return sizes
 
 
@@ -127,7 +130,7 @@ class Audit:
 
     def _weights_difference(self, device: DeviceUsage) -> int:
         difference = self._logged[device.name, "weights"] - device.weights_bytes
-        # A projector's weights are never logged.
+        # Not every build logs a projector's weights.
         return difference if abs(difference) > MiB + device.weights_bytes // 400 + companion_bytes(device) else 0
 
     def _spilled(self, device: DeviceUsage) -> int:

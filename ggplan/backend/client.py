@@ -56,7 +56,8 @@ class Client:
         try:
             if embeds(plan):
                 return self._http.post("/embeddings", json={"input": prompt})
-            return self._http.post("/v1/completions", json={**body, "cache_prompt": False})
+            # llama-server's native route. With a projector, the one under /v1 takes no token ids.
+            return self._http.post("/completions", json={**body, "n_predict": new_tokens, "cache_prompt": False})
         except httpx.HTTPError:
             return None
 

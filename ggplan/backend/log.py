@@ -10,6 +10,8 @@ HOST = "Host"
 KINDS = ("weights", "cache", "compute")
 
 _BUFFER = re.compile(r"^[^=]*?: +(\S+) +([\w ]+?) buffer size = +([\d.]+) MiB")
+_PROJECTOR_SIZE = re.compile(r"^load_hparams: model size: +([\d.]+) MiB")
+_PROJECTOR_LINE = re.compile(r"^(?:mtmd|clip|\w*compute_meta)\w*:")
 _BREAKDOWN_ROW = re.compile(r"\| +- (\S+) .*\( *\d+ = +(\d+) \+ +(\d+) \+ +(\d+)\)")
 _HOST_ROW = re.compile(r"\| +- [^|]+\| +\d+ = +(\d+) \+ +(\d+) \+ +(\d+)")
 _FREE_AT_START = re.compile(r"using device (\S+) .* - (\d+) MiB free")
@@ -38,9 +40,10 @@ class BackendLog:
         self.errors: deque[str] = deque(maxlen=20)
         self.last_line = ""
         self.busy_slots: set[str] = set()
+        self.projector_bytes = 0  # its weights, whose buffer the log does not name
         self._sizes: Counter[tuple[str, str]] = Counter()
-        self._compute: dict[tuple[int, str], int] = {}
-        self._contexts = 0
+        self._compute: dict[tuple[str, str], int] = {}  # by owner and buffer name
+        self._contexts = self._encoders = 0
 
     @property
     def buffers(self) -> Counter[tuple[str, str]]:
@@ -73,7 +76,10 @@ class BackendLog:
         elif "constructing llama_context" in text:
             self._contexts += 1
         elif match := _BUFFER.search(text):
-            self._add_buffer(match[1], match[2], round(float(match[3]) * MiB))
+            owner = f"encoder {self._encoders}" if _PROJECTOR_LINE.match(text) else f"context {self._contexts}"
+            self._add_buffer(owner, match[1], match[2], round(float(match[3]) * MiB))
+        elif match := _PROJECTOR_SIZE.search(text):  # the whole file's, logged for vision and again for audio
+            self.projector_bytes, self._encoders = round(float(match[1]) * MiB), self._encoders + 1
         elif match := _FREE_AT_START.search(text):
             self.free_at_start.setdefault(match[1], int(match[2]) * MiB)
         elif "memory_breakdown" in text and not self.breakdown_done:
@@ -81,9 +87,9 @@ class BackendLog:
         else:
             self._note_out_of_memory(text)
 
-    def _add_buffer(self, name: str, label: str, size: int) -> None:
+    def _add_buffer(self, owner: str, name: str, label: str, size: int) -> None:
         if label == "compute":  # logged again whenever a context reserves it again
-            self._compute[self._contexts, name] = size
+            self._compute[owner, name] = size
         elif label != "output":
             self._sizes[name, "weights" if label in ("model", "LoRA") else "cache"] += size
 

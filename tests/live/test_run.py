@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from ggplan.units import MiB
+from scripts.simgpu.projectors import write_gemma3_projector
 from tests.live.machine import assert_buffers_match
 
 both_backends = pytest.mark.parametrize("backend", ["llama-server", "python"])
@@ -55,6 +56,32 @@ def test_a_real_model_answers_the_openai_client(machine, smollm2, backend):
     assert "llama_context" in run.err
     assert KEY not in f"{command_lines}{run.out}{run.err}"
     assert f"****{KEY[-4:]}" not in run.err
+
+
+def test_the_embedded_backend_refuses_a_bad_request_and_goes_on(machine, smollm2):
+    run = machine().run(smollm2, "--backend", "python", "-c", 256, "-ub", 32)
+    run.ready()
+
+    def chat(**body):
+        return run.post("/v1/chat/completions", messages=QUESTION, max_tokens=8, **body)
+
+    def constrained_to(schema):
+        tool = {"type": "function", "function": {"name": "answer", "parameters": schema}}
+        yield {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+        yield {"tools": [tool], "tool_choice": tool}
+
+    unparsed = [*constrained_to({"type": "string", "pattern": r"^\d+$"}), *constrained_to({"enum": []})]
+    for body in (*unparsed, {"grammar": "root ::= (("}):
+        for stream in (False, True):
+            reply = chat(**body, stream=stream)
+            assert (reply.status_code, "grammar" in reply.text) == (400, True), body
+    assert run.post("/v1/completions", prompt="a", grammar="root ::= ((").status_code == 400
+    for body in ({"grammar": r'root ::= "a" "\x00"'}, {"grammar": 'root ::= "a"', "ignore_eos": True}):
+        for temperature in (0, 0.8):
+            assert "allows no further token" in chat(**body, temperature=temperature).text
+    assert "The prompt has 0 tokens" in run.post("/v1/completions", prompt="").text
+    for body in (*constrained_to({"enum": ["Lyon"]}), {"grammar": 'root ::= "Lyon"'}):
+        assert "Lyon" in chat(**body).text
 
 
 @both_backends
@@ -156,6 +183,19 @@ def test_a_draft_model_is_served_and_counted(machine, zoo):
     refused = machine("3090").run(*flags, "--backend", "python")
     assert refused.wait() == 4
     assert "a draft model" in refused.err
+
+
+@pytest.mark.parametrize("offload", ["--mmproj-offload", "--no-mmproj-offload"])
+def test_a_model_with_a_projector_is_rehearsed_measured_and_counted(machine, zoo, tmp_path, offload):
+    write_gemma3_projector(tmp_path / "mmproj.gguf", 5376)
+    flags = ("--mmproj", tmp_path / "mmproj.gguf", offload, "-c", 2048, "--json", "--", "--threads", 1)
+    flags += ("--no-warmup",) * (offload == "--no-mmproj-offload")  # the CPU would really encode an image
+    report = machine("3090").ggplan("doctor", "--measure", zoo("gemma-3-27b-Q4_K_M"), *flags).json
+    assert all("conservative estimate" in warning for warning in report["warnings"])
+    assert all(row["measured"] > 0 for row in report["speed"])
+    spare = {(row["device"], row["kind"]): row["predicted_bytes"] - row["measured_bytes"] for row in report["memory"]}
+    assert abs(spare["CUDA0", "weights"]) < MiB and abs(spare["Host", "weights"]) < MiB
+    assert -MiB < spare["CUDA0", "compute"] < 64 * MiB
 
 
 @both_backends
