@@ -16,6 +16,10 @@ class BackendReport(NamedTuple):
     problem: str | None = None
 
     @property
+    def is_default(self) -> bool:
+        return self.installation is not None and self.installation == locate()
+
+    @property
     def abilities(self) -> dict[str, bool]:
         if self.engine is None:
             return {}

@@ -31,7 +31,7 @@ def doctor_view(rig: Rig, backends: Sequence[BackendReport]) -> list[Line]:
     lines += ["", [Span("Host", "bold")], f"  RAM    {memory}, read at {host.bandwidth / GB_PER_S:.0f} GB/s (measured)"]
     lines += ["", [Span("Backends", "bold")]]
     for backend in backends:
-        lines += _backend(backend, backend is _default(backends), bool(rig.gpus))
+        lines += _backend(backend, bool(rig.gpus))
     return lines
 
 
@@ -49,7 +49,7 @@ def doctor_json(rig: Rig, backends: Sequence[BackendReport]) -> dict[str, Any]:
         "backends": [
             {
                 "kind": backend.kind,
-                "default": backend is _default(backends),
+                "default": backend.is_default,
                 "path": backend.installation.path if backend.installation else None,
                 "version": backend.engine.version if backend.engine else None,
                 "abilities": backend.abilities,
@@ -59,10 +59,6 @@ def doctor_json(rig: Rig, backends: Sequence[BackendReport]) -> dict[str, Any]:
             for backend in backends
         ],
     }
-
-
-def _default(backends: Sequence[BackendReport]) -> BackendReport | None:
-    return next((backend for backend in backends if backend.installation), None)
 
 
 def _gpu(name: str, gpu: Gpu) -> list[Line]:
@@ -80,11 +76,12 @@ def _gpu(name: str, gpu: Gpu) -> list[Line]:
     return lines
 
 
-def _backend(backend: BackendReport, is_default: bool, has_gpus: bool) -> list[Line]:
+def _backend(backend: BackendReport, has_gpus: bool) -> list[Line]:
     engine = backend.engine
     if engine is None:
         return [["  ", Span(backend.kind, "bold")], *wrap(backend.problem or "", "    ")]
-    title: Line = ["  ", Span(backend.kind, "bold"), f"  {engine.version}", Span("  default" * is_default, "green")]
+    mark = Span("  default" * backend.is_default, "green")
+    title: Line = ["  ", Span(backend.kind, "bold"), f"  {engine.version}", mark]
     lines: list[Line] = [title, [Span(f"    {engine.installation.path}", "dim")]]
     for label, wanted in (("Has", True), ("Lacks", False)):
         if names := [_ABILITIES[name] for name, has in backend.abilities.items() if has is wanted]:
