@@ -41,9 +41,7 @@ def summary_view(plan: Plan) -> list[Line]:
     lines: list[Line] = [[Span(shorten(model.name, width() - columns(facts)), "bold"), Span(facts, "dim")], ""]
     for device in plan.devices:
         card = device.gpu.model.removeprefix("NVIDIA ").removeprefix("GeForce ")
-        lines += _device(
-            plan, device.name, f"{card} at {device.gpu.remote.endpoint}" if device.gpu.remote else card, device
-        )
+        lines += _device(plan, device.name, card, device)
     lines += _device(plan, "Host", "RAM", plan.host)
     lines += _verdict(plan)
     if plan.advice:
@@ -109,16 +107,24 @@ def _device(plan: Plan, name: str, card: str, usage: DeviceUsage | HostUsage) ->
     room = f"{format_size(abs(usage.headroom_bytes))} {'short' if short else 'headroom'}"
     if isinstance(usage, DeviceUsage) and usage.margin_bytes:
         room += f"{', with' if short else ' +'} {format_size(usage.margin_bytes)} margin"
-    title = shorten(f"{card}  {layers}", width() - len(room) - 9).ljust(width() - len(room) - 7)
+    title = _title(card, layers, width() - len(room) - 9).ljust(width() - len(room) - 7)
     amount = f" {usage.used_bytes / GiB:.1f} / {usage.free_bytes / GiB:.1f} GiB".rjust(18)
     lines: list[Line] = [
         [Span(name.ljust(7), "bold"), title, Span(room, "bold red" if short else "green")],
         [" " * 7, *_bar(sizes, usage.free_bytes, width() - 7 - len(amount)), amount],
         *_legend(sizes),
     ]
+    if isinstance(usage, DeviceUsage) and usage.gpu.remote:
+        lines += wrap(f"at {usage.gpu.remote.endpoint}", " " * 7)
     if isinstance(usage, DeviceUsage) and usage.companions:
         lines += wrap("of which " + ", ".join(f"{part} {_brief(size)}" for part, size in usage.companions), " " * 7)
     return [*lines, ""]
+
+
+def _title(card: str, layers: str, limit: int) -> str:
+    """The card's name gives way to the layers."""
+    spare = limit - len(layers) - 2
+    return f"{shorten(card, spare)}  {layers}" if spare > len("...") else layers
 
 
 def _legend(sizes: dict[str, int]) -> list[list[Span]]:

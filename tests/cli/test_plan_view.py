@@ -94,3 +94,12 @@ def test_the_hosts_prompt_cache_is_named(cli):
 def test_a_difference_that_rounds_to_zero_has_no_sign():
     rows = comparison_view([Comparison("CUDA0", "cache", 2 << 20, size) for size in ((2 << 20) - 1, 1 << 20, 3 << 20)])
     assert [row.split()[-1] for row in rows[1:]] == ["0.0", "-1.0", "+1.0"]
+
+
+def test_a_remote_device_shows_its_layers_and_its_server(cli, tmp_path):
+    endpoint, rig = "the-workstation-upstairs.example.org:50052", tmp_path / "rig.toml"
+    remote = f'endpoint = "{endpoint}"\ngpus = [{{ card = "3090", name = "A card with a very long name indeed" }}]'
+    rig.write_text(f'version = 1\nram = "64GiB"\ngpus = ["4090"]\n[[remotes]]\n{remote}')
+    command = ("plan", "llama-3.3-70b-Q4_K_M.gguf", "--hardware", rig, "-c", 2048, "-ngl", "all", "-ts", "1,1")
+    view = cli(*command).out.partition("\nRPC0 ")[2].partition("\n\n")[0]
+    assert "...  layers 0-40 " in view and view.endswith(f"at {endpoint}")
