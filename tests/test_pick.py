@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 
 from tests.gguf_files import transformer, write_gguf
@@ -60,7 +62,7 @@ def test_very_few_bits_get_a_caution(pick):
 def test_a_repository_is_fetched_once(cli, hub):
     hub.repos[REPO] = {"m-Q4_K_M.gguf": gguf(*model("Q4_K")), **sharded("Q8_0/m-Q8_0", *model("Q8_0"), 3)}
     first = cli("pick", REPO, "--gpu", "3090", "--ram", "32g")
-    assert first.out.endswith(f"ggplan plan -hf {REPO}:Q8_0\n")
+    assert first.out.endswith(f"ggplan plan -hf {REPO}:Q8_0 --gpu 3090 --ram 32g\n")
     hub.requests.clear()
     assert cli("pick", "-hf", REPO, "--gpu", "3090", "--ram", "32g").out == first.out
     assert len(hub.requests) == 1 and not hub.file_requests
@@ -72,3 +74,10 @@ def test_a_place_with_no_model(cli, hub, tmp_path):
         result = cli("pick", place, "--gpu", "3090")
         assert result.code == 3 and cause in result.err
     assert cli("pick").code == 2
+
+
+def test_the_suggested_command_keeps_the_flags(pick, cli):
+    out = pick("--gpu", "RTX 3060", "-c", 4096, "-ctk", "q8_0", "-cram", -1, "-hft", "s3cret").out
+    plan = cli(*shlex.split(out.splitlines()[-1])[1:], "--json").json
+    assert (plan["context"], plan["host"]["free_bytes"], len(plan["devices"])) == (4096, 32 << 30, 1)
+    assert "q8_0" in plan["llama_server"]["args"] and "s3cret" not in out

@@ -1,14 +1,17 @@
 """ggplan pick"""
 
 import argparse
+from dataclasses import replace
 from typing import Any
 
 from ggplan.cli.fitted_table import fitted_table
 from ggplan.cli.options import add_flags, add_hardware, add_json, completes_files, rig_of, settings_of
 from ggplan.cli.output import Line, Span, print_json, show, warn, wrap
 from ggplan.errors import UsageError
+from ggplan.flags import write_flags
 from ggplan.pick.candidates import DEFAULT_CONTEXT, Candidate, Survey, survey
 from ggplan.pick.rule import caution, recommend
+from ggplan.settings import Settings
 from ggplan.text import shell_word
 from ggplan.units import format_size
 
@@ -42,10 +45,18 @@ def execute(options: argparse.Namespace) -> int:
     if options.json:
         print_json(_document(found, choice, rule, notes))
     else:
-        show(_view(found, choice, rule))
+        show(_view(found, choice, rule, _shared_flags(options, settings)))
     for note in notes:
         warn(note)
     return 0 if choice else 1
+
+
+def _shared_flags(options: argparse.Namespace, settings: Settings) -> list[str]:
+    """What the user asked for besides a model, without secrets."""
+    rig = [*(("--gpu", gpu) for gpu in options.gpu), ("--ram", options.ram), ("--hardware", options.hardware)]
+    own = write_flags(replace(settings, model=None, hf_repo=None, hf_file=None, backend_args=()))
+    passed = ("--", *settings.backend_args) if settings.backend_args else ()
+    return [*(word for pair in rig if pair[1] for word in pair), *own, *passed]
 
 
 def _document(found: Survey, choice: Candidate | None, rule: str, notes: list[str]) -> dict[str, Any]:
@@ -80,7 +91,7 @@ def _row(candidate: Candidate, chosen: bool) -> tuple[str, ...]:
     )
 
 
-def _view(found: Survey, choice: Candidate | None, rule: str) -> list[Line]:
+def _view(found: Survey, choice: Candidate | None, rule: str, flags: list[str]) -> list[Line]:
     head, *body = fitted_table(_COLUMNS, [_row(candidate, candidate is choice) for candidate in found.candidates], 1)
     styles = ("bold green" if entry is choice else "" if entry.runs else "dim" for entry in found.candidates)
     context = (choice or found.candidates[0]).plan.sequence_context
@@ -88,5 +99,5 @@ def _view(found: Survey, choice: Candidate | None, rule: str) -> list[Line]:
     lines += [[Span(str(line), style)] for line, style in zip(body, styles, strict=True)]
     if choice is None:
         return [*lines, "", *wrap(f"No recommendation: {rule}. Try a shorter -c, or a smaller model.")]
-    command = " ".join(map(shell_word, choice.flags))
+    command = " ".join(map(shell_word, (*choice.flags, *flags)))
     return [*lines, "", *wrap(f"Take {choice.label}: {rule}."), "", f"  ggplan plan {command}"]
