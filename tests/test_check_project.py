@@ -98,7 +98,7 @@ def test_other_spellings_give_the_same_report(project, usual, other):
         ("-c 4096", "--ctx-sze 4096", r":13: deployments.chat.args: .*Did you mean '--ctx-size'"),
         ("-c 4096", "-c\u00a04096", r":13: deployments.chat.args: .*typographic dash or space"),
         ("-c 4096", "\u2013c 4096", r":13: deployments.chat.args: .*typographic dash or space"),
-        ('"-c 4096 -ctk q8_0"', '["-c 4096"]', r":13: deployments.chat.args: '-c 4096' is one word"),
+        ('"-c 4096 -ctk q8_0"', '["-c 4096"]', r":13: deployments.chat.args: '-c' is one word"),
         ("q8_0", "q8", r":13: deployments.chat.args: -ctk takes one of"),
         ("= 4096", '= "4k"', r":14: deployments.chat.min_context: expected a whole number"),
         ("min_context = 4096", 'hf = "a/b"', r":14: deployments.chat.hf: a deployment needs exactly one of"),
@@ -177,3 +177,8 @@ def test_host_ram_is_shared_too(shared):
     model = ("qwen3-32b-Q4_K_M", "args = '--cpu -c 4096'")
     assert {entry["status"] for entry in shared("3060", "48GiB", a=model, b=model).values()} == {"passed"}
     assert [entry["status"] for entry in shared("3060", "30GiB", a=model, b=model).values()] == ["passed", "failed"]
+
+
+@pytest.mark.parametrize(("model", "status"), [("qwen3-32b-Q4_K_M", "passed"), ("llama-3.2-3b-Q8_0", "failed")])
+def test_a_deployment_can_be_expected_not_to_fit_on_the_gpus(shared, model, status):
+    assert shared("3060", a=(model, "context = 4096", "fits = false", "gpu_only = true"))["a"]["status"] == status

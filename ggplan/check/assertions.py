@@ -23,7 +23,7 @@ def failures(plan: Plan, expect: Expectations) -> list[str]:
             f"{format_size(plan.host.paged_bytes)} of the weights do not fit in RAM, and would be paged from disk."
         )
     if not expect.fits:
-        return [] if refusals else ["It fits, and is expected not to."]
+        return [] if refusals or (expect.gpu_only and not plan.on_gpu) else ["It fits, and is expected not to."]
     if not plan.fits:
         return refusals
     found, (tightest, headroom) = refusals, least_headroom(plan)

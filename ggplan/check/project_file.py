@@ -32,7 +32,7 @@ def _words(value: object, split: Callable[[str], list[str]] = split_words) -> li
 def _flags(value: object) -> list[str]:
     words = _words(value)
     others = read_flags(words).backend_args
-    if others and not others[0].startswith("-"):
+    if others and others[0][:1].isascii() and not others[0].startswith("-"):
         raise UsageError(f'{others[0]!r} is not a flag. Write args like "-c 8192 -fa on".')
     vet_flags(others)
     return words
