@@ -12,8 +12,9 @@ from ggplan.settings import Settings
 
 HANG_SECONDS = 60
 
-# What a saved plan leaves open, since none of it changes memory.
-_FREE_ON_REPLAY = {flag.field for flag in FLAG_GROUPS["server"]} | {"model", "hf_token", "offline"}
+# What a saved plan leaves open, since none of it changes memory: the files are held against their fingerprints.
+_FREE_ON_REPLAY = {flag.field for flag in FLAG_GROUPS["server"]} | {"hf_token", "offline"}
+_FREE_ON_REPLAY |= {"model", "mmproj", "draft_model"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +69,8 @@ def _rig(options: argparse.Namespace) -> Rig:
 def _replayed(saved: Settings, given: Settings, options: argparse.Namespace) -> Settings:
     words = [*options.flags, *options.backend_args]
     for name in (word.partition("=")[0] for word in words):
-        if name in FLAGS and FLAGS[name].field not in _FREE_ON_REPLAY:
+        flag = FLAGS.get(name.replace("_", "-") if name.startswith("--") else name)
+        if flag and flag.field not in _FREE_ON_REPLAY:
             raise UsageError(f"{name} would change the plan in {options.plan}. Leave it out, or save a new plan.")
     settings = read_flags(words, saved)
     return replace(settings, model=given.model, hf_repo=None, hf_file=None) if given.model else settings

@@ -61,6 +61,7 @@ def test_a_missing_card_is_named(replay, cards):
 
 def test_a_flag_that_would_change_the_plan_is_refused(replay):
     assert replay("-c", 512).code == replay("--", "-ub", "64").code == 2
+    assert replay("--", "--n_gpu_layers", 0).code == replay("--", "--ctx_size=512").code == 2
 
 
 @pytest.mark.parametrize("change", [{"saved_plan": 2}, {"flags": 3}, {"flags": ["-c", "x"]}, {"devices": [{}]}, None])
