@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ggplan.backend.credentials import public_urls, with_urls
 from ggplan.backend.plan_json import plan_json
 from ggplan.errors import DoesNotFitError, MachineError, ModelError, UsageError
 from ggplan.flags import read_flags, write_flags
@@ -86,11 +88,16 @@ def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
     if not plan.fits:
         raise DoesNotFitError(f"The plan does not fit, so it was not saved to {path}. Apply one of its remedies.")
     replay = {"flags": write_flags(_pinned(plan)), "fingerprints": [fingerprint(file) for file in plan.workload.files]}
-    document = {"saved_plan": VERSION, **replay, **plan_json(plan)}
+    urls = public_urls(plan)
+    document = with_urls({"saved_plan": VERSION, **replay, **plan_json(plan)}, urls)
     try:
         write_atomically(Path(path).expanduser(), json.dumps(document, indent=2).encode() + b"\n")
     except OSError as error:
         raise MachineError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    for url in dict.fromkeys(urls.values()):
+        logging.getLogger("ggplan").warning(
+            "%s is saved without its password and query. If it needs them, give the full URL to `run --plan`.", url
+        )
 
 
 def load_plan(path: str) -> SavedPlan:

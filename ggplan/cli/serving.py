@@ -1,16 +1,18 @@
 """From the command line's settings to a supervised backend, for `run` and `doctor --measure`."""
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ggplan.api import plan_workload
 from ggplan.backend.address import KEY_VARIABLE, Address, address_of
 from ggplan.backend.arguments import server_args, server_env
+from ggplan.backend.credentials import public_urls, with_urls
 from ggplan.backend.diagnosis import require_complete
 from ggplan.backend.dialect import require_support
 from ggplan.backend.engine import Engine, open_engine
-from ggplan.backend.installed import locate
+from ggplan.backend.installed import SERVER_VARIABLE, locate
 from ggplan.backend.launch import Launch, launch_of
 from ggplan.backend.plan_json import plan_json
 from ggplan.backend.rpc import with_remote_devices
@@ -108,7 +110,7 @@ def serve(job: Job, options: argparse.Namespace) -> int:
 
 def show_launch(job: Job, as_json: bool) -> int:
     workload, address, reporter = job.open(), address_of(job.settings), RunReporter(False, as_json)
-    engine = open_engine(job.backend) if job.backend or locate() else None
+    engine = open_engine(job.backend) if job.backend or os.environ.get(SERVER_VARIABLE) or locate() else None
     rig = job.read_rig()
     plan = job.plan(workload, replace(rig, reserves_all_logits=bool(engine and engine.reserves_all_logits)), engine)
     if not plan.fits:
@@ -120,12 +122,16 @@ def show_launch(job: Job, as_json: bool) -> int:
         command = ["llama-server", *server_args(plan), "--host", address.host, "--port", str(address.port)]
         launch = Launch(command, server_env(plan), [], ["No backend is installed, so this is for the current one."])
     secret = [f"The launch also gets the API key, in {KEY_VARIABLE}."] if address.api_key else []
+    urls = public_urls(plan)
+    secret += [f"{url} is shown without its password and query." for url in urls.values()]
+    command = with_urls(launch.command, urls)
     for warning in (*plan.warnings, *launch.warnings, *secret):
         reporter.warn(warning)
     if as_json:
-        print_json({**plan_json(plan), "launch": {"command": launch.command, "env": launch.env, "unset": launch.unset}})
+        shown = {"command": command, "env": launch.env, "unset": launch.unset}
+        print_json({**with_urls(plan_json(plan), urls), "launch": shown})
         return 0
     unset = ["env", *(word for name in launch.unset for word in ("-u", shell_word(name)))] if launch.unset else []
     variables = (f"{name}={shell_word(value)}" for name, value in launch.env.items())
-    print(*unset, *variables, *map(shell_word, launch.command))
+    print(*unset, *variables, *map(shell_word, command))
     return 0

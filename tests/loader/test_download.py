@@ -19,3 +19,14 @@ def test_a_remote_model_that_does_not_fit_is_not_downloaded(cli, backend, cards,
     result = cli("run", "-hf", f"{REPO}:Q8_0", "--port", free_port(), "-ngl", "all")
     assert (result.code, backend.launches) == (1, [])
     assert "Downloading" not in result.err
+
+
+def test_credentials_in_a_url_are_neither_printed_nor_saved(cli, backend, hub, tmp_path, caplog):
+    hub.plain["/m.gguf"] = hub.repos[REPO]["tiny-Q8_0.gguf"]
+    url, path = hub.cdn.replace("//", "//bob:SEKRET1@") + "/m.gguf?token=SEKRET2", tmp_path / "plan.json"
+    assert cli("plan", url, "--save", path).code == 0 and "saved without its password" in caplog.text
+    assert "SEKRET" not in path.read_text()
+    for args in ([url], [url, "--json"], [url, "--plan", path]):
+        result = cli("run", *args, "--dry-run")
+        assert f"{hub.cdn}/m.gguf" in result.out and "shown without its password" in result.err
+        assert "SEKRET" not in result.out + result.err

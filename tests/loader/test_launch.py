@@ -102,6 +102,16 @@ def test_the_llama_binary_is_run_as_llama_serve(backend, monkeypatch):
     assert locate().command == (str(binary), "serve")
 
 
+def test_a_named_binary_that_is_missing_is_never_replaced(run, cli, backend, monkeypatch):
+    monkeypatch.setattr("ggplan.backend.installed._embedded", lambda: Installation("python", "lib", ()))
+    monkeypatch.setattr("ggplan.hardware.bandwidth.measure_host_bandwidth", lambda _: 1e10)
+    assert [entry["default"] for entry in cli("doctor", "--json").json["backends"]] == [True, False]
+    backend.path.unlink()
+    assert [entry["default"] for entry in cli("doctor", "--json").json["backends"]] == [False, False]
+    result = run("--dry-run")
+    assert (result.code, "GGPLAN_LLAMA_SERVER names" in result.err) == (4, True)
+
+
 def test_variables_that_could_change_the_plan_are_dropped_aloud(run_until_ready, backend, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_SWA_FULL", "1")
     monkeypatch.setenv("LLAMA_ARG_THREADS", "3")
