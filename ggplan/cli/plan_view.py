@@ -31,6 +31,8 @@ def plan_view(plan: Plan) -> list[Line]:
         lines += _curve(plan.advice.curve, plan.sequence_context)
     if plan.fits:
         lines += ["", [Span("Run it with `ggplan run` and the same flags, or paste:", "bold")], *command_lines(plan)]
+        if plan.launch.api_key:
+            lines += wrap("The API key is left out of that command: set LLAMA_API_KEY before you paste it.")
     return lines
 
 
@@ -183,9 +185,11 @@ def _verdict(plan: Plan) -> list[Line]:
     if not plan.fits:
         refusals = (line for refusal in plan.refusals for line in wrap(refusal, " " * 7))
         return [*_labelled("Does not fit", f"with {asked}", "bold red"), *refusals]
-    speed = plan.speed
+    speed, paged = plan.speed, plan.host.paged_bytes
+    if paged:
+        asked = f"only by reading {format_size(paged)} of weights from disk again and again. {asked}"
     return [
-        *_labelled("Fits", f"{asked} Confidence: {plan.confidence}.", "bold green"),
+        *_labelled("Fits", f"{asked} Confidence: {plan.confidence}.", "bold yellow" if paged else "bold green"),
         *_labelled("Speed", f"{_range(speed.decode)} at depth {speed.depth:,}, modelled."),
         *wrap(f"Prompts {_range(speed.prefill)}.", " " * 7),
         *(_labelled("Why", " ".join(plan.reasons)) if plan.reasons else ()),
@@ -193,7 +197,8 @@ def _verdict(plan: Plan) -> list[Line]:
 
 
 def _advice(plan: Plan, advice: Advice) -> list[Line]:
-    context = f"Context up to {advice.max_context:,}" if advice.max_context else "No context fits"
+    each = " per sequence" if plan.parallel > 1 and not plan.launch.kv_unified else ""
+    context = f"Context up to {advice.max_context:,}{each}" if advice.max_context else "No context fits"
     if plan.devices and advice.max_context_on_gpu < advice.max_context:
         on_gpu = f"{advice.max_context_on_gpu:,}" if advice.max_context_on_gpu else "none"
         context += f" ({on_gpu} with all layers on the GPUs)"
@@ -213,14 +218,11 @@ def _advice(plan: Plan, advice: Advice) -> list[Line]:
 
 
 def _curve(points: Sequence[CurvePoint], chosen: int) -> list[Line]:
-    fastest = max((point.tokens_per_second or 0 for point in points), default=0)
+    fastest = max((point.tokens_per_second for point in points), default=0)
     if len(points) < 2 or not fastest:
         return []
-    lines: list[Line] = ["", [Span("Context against tokens/s, at half depth", "bold")]]
+    lines: list[Line] = ["", [Span("Context per sequence against tokens/s", "bold")]]
     for point in points:
-        if point.tokens_per_second is None:
-            lines.append([f"{point.context:>10,} ", Span("does not fit", "red")])
-            continue
         bar = _glyph(
             "weights" if point.on_gpu else "compute", max(1, round(point.tokens_per_second / fastest * _CURVE_COLUMNS))
         )

@@ -35,7 +35,7 @@ class Remedy(NamedTuple):
 
 class CurvePoint(NamedTuple):
     context: int
-    tokens_per_second: float | None  # None where nothing fits
+    tokens_per_second: float
     on_gpu: bool
 
 
@@ -53,7 +53,7 @@ class Advice(NamedTuple):
 
     max_context: int  # the longest that fits at all, per sequence; 0 if none does
     max_context_on_gpu: int  # the longest that keeps every layer on the GPUs
-    max_parallel: int  # the most sequences of this plan's length, with no more spill than it has
+    max_parallel: int  # the most sequences of this plan's length; all on the GPUs, if one can be
     remedies: tuple[Remedy, ...] = ()
     suggestions: tuple[str, ...] = ()  # changes that no flag can make
     curve: tuple[CurvePoint, ...] = ()

@@ -9,7 +9,7 @@ import ggplan
 from ggplan import UsageError
 from ggplan.hardware.rig import Remote, Tenant
 from ggplan.units import GiB, MiB
-from tests.planning import flag_value, plan
+from tests.planning import fixture, flag_value, plan
 
 
 def cards(planned):
@@ -172,3 +172,16 @@ def test_remote_devices_are_numbered_over_whole_servers():
 def test_contradictory_flags_are_named(flags, message):
     with pytest.raises(UsageError, match=message):
         plan("llama-3.1-8b", "2x3090", flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--ram", "8GiB"], "Fits   only by reading"),
+        (["--ram", "64GiB", "-np", 2], "per sequence"),
+        (["--ram", "64GiB", "--api-key", "hunter2"], "set LLAMA_API_KEY"),
+    ],
+)
+def test_the_view_says_what_would_otherwise_mislead(cli, flags, said):
+    result = cli("plan", fixture("llama-3.3-70b"), "--gpu", "4090", *flags)
+    assert said in result.out and "hunter2" not in result.out
