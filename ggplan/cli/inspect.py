@@ -13,6 +13,7 @@ from ggplan.memory.configure import configure, refuse_unsupported
 from ggplan.memory.layers import Cache, Layer, lay_out
 from ggplan.model.model import Model
 from ggplan.model.sources import open_workload
+from ggplan.model.urls import shown_if_url
 from ggplan.settings import Settings
 from ggplan.units import format_size
 
@@ -69,7 +70,7 @@ def describe(model: Model, settings: Settings) -> dict[str, Any]:
         "name": model.name,
         "architecture": model.architecture,
         "quantization": model.quantization,
-        "files": [shard.location for shard in model.shards],
+        "files": [shown_if_url(shard.location) for shard in model.shards],
         "parameters": model.parameters,
         "weights_bytes": model.weights_bytes,
         "missing_bytes": model.missing_bytes,

@@ -37,7 +37,7 @@ def summarize(name: str) -> tuple[dict[str, object], int]:
     computes = [row.compute for row in rows]
     column = {
         "Commands (of which failed to load or serve)": f"{len(recorded)} ({len(recorded) - len(ran)})",
-        "GPUs compared": len(rows),
+        "GPUs compared (of which after a full context)": f"{len(rows)} ({len(peaks)})",
         "Weights, largest error": f"{max(abs(row.weights) for row in rows):.2f}",
         "Cache, largest error": f"{max(abs(row.cache) for row in rows):.2f}",
         "Compute, lowest and highest error": f"{min(computes):+z.1f}, {max(computes):+z.1f}",

@@ -5,17 +5,20 @@ import subprocess
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ggplan import UsageError
 from scripts.accuracy.cases import Case
 from scripts.accuracy.compare import differences, predict
-from scripts.simgpu.probe import probe
+from scripts.simgpu.probe import fill_context, probe
 from scripts.simgpu.rigs import SIMULATOR, simulator_env
 from scripts.write_fixtures import first_shard
 
 RECORDINGS = Path(__file__).parents[2] / "tests" / "recordings"
+# What runs on the CPU is computed for real, which can take hours. Such a command counts as only loaded.
+_FILL_SECONDS = 30
 _TINY_COMMANDS = (
     (["h100"], "-dev CUDA0 -ngl 99 -c 16384 -np 1 -b 4096 -ub 4096 -fa on"),
     (["h100", "3090"], "-dev CUDA0,CUDA1 -ngl 99 -ts 1,2 -c 4096 -np 2 -no-kvu -ub 256 -fa off -ctk q8_0"),
@@ -23,10 +26,10 @@ _TINY_COMMANDS = (
 
 
 def record(case: Case) -> dict[str, Any]:
-    # Attention on the CPU is computed for real, which would take hours for a full context.
-    load_only = "-nkvo" in case.args and "off" in case.args
     args = ["-m", str(first_shard(SIMULATOR / "zoo", case.model)), "-fit", "off", "-cram", "0", "-ctxcp", "0"]
-    result = probe([*args, *case.args], load_only, simulator_env(case.cards))
+    result = probe(
+        [*args, *case.args], env=simulator_env(case.cards), work=partial(fill_context, patience=_FILL_SECONDS)
+    )
     return case._asdict() | {key: result[key] for key in ("outcome", "buffers", "peak_mib")}
 
 
