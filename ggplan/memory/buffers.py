@@ -139,12 +139,12 @@ class BufferSizer:
 
 def _representatives(graphs: Sequence[int], repeats: int) -> list[int]:
     """The positions worth replaying: a stretch is cut out once each of its steps has been seen `repeats` times."""
-    seen: dict[tuple[int, int], int] = {}
+    seen: dict[tuple[int, ...], int] = {}
     kept: list[int] = []
     start = 0  # kept[start:] has shown nothing new
     for at, graph in enumerate(graphs):
-        pair = (graphs[at - 1] if at else _FOREIGN, graph)
-        seen[pair] = count = seen.get(pair, 0) + 1
+        recent = tuple(graphs[max(0, at - min(repeats, 2)) : at + 1])
+        seen[recent] = count = seen.get(recent, 0) + 1
         if count <= repeats:
             kept.append(at)
             start = len(kept) - 1

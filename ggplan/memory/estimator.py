@@ -31,6 +31,7 @@ from ggplan.settings import Settings
 from ggplan.units import MiB
 
 _REGROWTH_RESIDUALS = 8
+_NO_CELL_LISTS = ("Q4_1", "Q5_0", "Q5_1", "IQ4_NL")
 
 
 class Loaded(NamedTuple):
@@ -78,7 +79,7 @@ def kernels_of(gpu: Gpu) -> Kernels:
 class Estimator:
     def __init__(self, loaded: Loaded, rig: Rig, settings: Settings, config: Config, draft_on: int | None = None):
         """`draft_on` pins the draft model to a GPU of the rig, or to the CPU. It goes with the output otherwise."""
-        if config.unified and not config.type_k.quantized and not config.type_v.quantized:
+        if config.unified and {config.type_k.name, config.type_v.name}.isdisjoint(_NO_CELL_LISTS):
             config = replace(config, lists_cells=all(kernels_of(gpu).has_mma for gpu in rig.gpus))
         self.loaded, self.rig, self.settings, self.config, self.draft_on = loaded, rig, settings, config, draft_on
         self.layout = loaded.main.layout

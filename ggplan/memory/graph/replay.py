@@ -66,10 +66,9 @@ def _foreign_layers(g: Builder, x: Node) -> Node:
     return g.op(x.size, normed, x, on=ELSEWHERE)
 
 
-def _select_outputs(g: Builder, *tensors: Node) -> list[Node]:
+def _select_outputs(g: Builder, x: Node) -> Node:
     g.tokens = min(g.config.ubatch, g.config.max_outputs)
-    ids = g.input("output ids", g.floats(1))
-    return [g.op(g.floats(g.layout.width), tensor, ids) for tensor in tensors]
+    return g.op(g.floats(g.layout.width), x, g.input("output ids", g.floats(1)))
 
 
 def _block(g: Builder, x: Node) -> Node:
@@ -82,10 +81,10 @@ def _block(g: Builder, x: Node) -> Node:
         mixers = [attention(g, normed)] if attends else []
         mixers += [recurrent(g, normed)] if layer.state else []
         out = g.map(*mixers) if mixers[1:] else mixers[0]
-        if early_outputs:
-            out, x = _select_outputs(g, out, x)
+        out = _select_outputs(g, out) if early_outputs else out
         if g.has("post_ffw_norm"):
             out = g.norm_if(out, "post_attention_norm")
+        x = _select_outputs(g, x) if early_outputs else x
         x = g.norm_if(g.map(out, x), "attn_output_norm")
     if has_ffn(g):
         stem = g.first_of("ffn_norm", "post_attention_norm", "attn_norm")
@@ -114,7 +113,7 @@ def _unknown_weights(g: Builder, x: Node, tokens: int) -> Node:
 
 def _output(g: Builder, x: Node) -> Node:
     if g.tokens == g.config.tokens:
-        (x,) = _select_outputs(g, x.view(min(x.size, g.floats(g.layout.width))))
+        x = _select_outputs(g, x.view(min(x.size, g.floats(g.layout.width))))
     x = g.norm_if(x, "output_norm")
     if not g.has("output"):
         return x

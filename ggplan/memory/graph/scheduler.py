@@ -21,7 +21,7 @@ def schedule(nodes: Sequence[Node], fuses: bool) -> tuple[list[Node], list[Node]
         sources = node.sources + node.keep if node.keep and fuses and backend == HERE else node.sources
         foreign = [source for source in sources if source.base.backend != backend]
         # A host weight starts a split of its own, so that the previous one's memory can be used again.
-        if backend != current or (foreign and any(source.weight for source in foreign)):
+        if backend != current or (foreign and any(source.weight for source in node.sources)):
             order += split
             split, current = [], backend
         if foreign:
