@@ -27,7 +27,7 @@ def _fullest_slot(problem: Problem, left: Run, room: float) -> int:
 
 
 def likely_cuts(
-    problem: Problem, left: Run, room: float, bare_room: float, faster_room: float, whole_layers: bool
+    problem: Problem, left: Run, room: float, bare_room: float, faster_room: float, whole_layers: bool, every_slot: bool
 ) -> list[Run]:
     """The GPU is filled by whole layers, cores first, or parts alone; or takes just what faster GPUs cannot.
 
@@ -44,7 +44,7 @@ def likely_cuts(
         slots |= {left.slot_end, min(left.slot_end, bisect_left(cores, cores[left.slot_end] - room, left.slot))}
         if left.part_end < first[left.slot_end]:  # cores whose parts are placed already
             slots.add(max(left.slot, problem.parts.slots[left.part_end]))
-        for slot in slots:
+        for slot in range(left.slot, left.slot_end + 1) if every_slot else slots:
             for load in loads:
                 part = _fullest_part(problem, left, slot, bare_room if (slot, load) == (left.slot_end, room) else load)
                 cuts.update(

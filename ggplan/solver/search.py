@@ -34,6 +34,7 @@ class _Pass(NamedTuple):
     bound: Bound
     width: int | None  # states kept at each level; None keeps all, and tries every cut
     whole_layers: bool
+    every_slot: bool = False
 
 
 class _State(NamedTuple):
@@ -65,7 +66,7 @@ class Search:
         if time < self.best_time * _TIE:
             self.best, self.best_time = runs, time
 
-    def narrow(self, width: int, whole_layers: bool, tries: int) -> None:
+    def narrow(self, width: int, whole_layers: bool, tries: int, every_slot: bool = False) -> None:
         """Follow the `width` best states, for the `tries` most promising counts of host slots that give a split."""
         rooms = self._likely
         if self.scope.on_gpu and not whole_layers and len(rooms) > 1:  # a GPU with parts alone runs no attention
@@ -78,7 +79,7 @@ class Search:
                 return
             tries -= 1
             for _ in range(_RETRIES):
-                found = self._descend(_Pass(host_slots, bound, width, whole_layers))
+                found = self._descend(_Pass(host_slots, bound, width, whole_layers, every_slot))
                 if not found or self._confirm(*found[0], learns=True):
                     break
 
@@ -187,13 +188,13 @@ class Search:
                 self._spend(every_cut(problem, left, room, faster_room, whole_layers, visit, self.best_time))
                 continue
             # Unless the order is given, a GPU that need not be full can come first and take the remainder.
-            partly = faster_room if problem.pins.ordered or gpu in problem.pins.required else 0
+            partly = faster_room if step.every_slot or problem.pins.ordered or gpu in problem.pins.required else 0
             duty = self._room.duty(
                 left._replace(slot=left.slot + 1), False, not needs_stager and not remote, step.host_slots, left.part
             )
             room = self._room.likely(gpu, duty._replace(has_slots=True))
             bare = room if whole_layers or len(problem.pins.gpus) < 2 else self._room.likely(gpu, Duty(has_slots=False))
-            for run in likely_cuts(problem, left, room, bare, partly, whole_layers):
+            for run in likely_cuts(problem, left, room, bare, partly, whole_layers, step.every_slot):
                 visit(run)
 
     def _visit(self, parent: _State, step: _Pass, children: list[_State], run: Run) -> float:

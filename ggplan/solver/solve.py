@@ -13,6 +13,7 @@ from ggplan.solver.speed import OVERRIDE_COST
 # Bounds that an exhaustive pass may evaluate. A count, unlike a clock, gives every machine the same plan.
 _EXHAUSTIVE_WORK = 5_000
 _TYPICAL_SLOTS = 32
+_DOUBTFUL, _WIDEST = 1.02, 36  # this far from the bound, one more pass tries every slot as a cut
 _WIDTH = 4  # states that a narrow pass follows
 
 
@@ -75,6 +76,8 @@ def _search(problem: Problem, on_gpu: bool, known: tuple[Run, ...] | None) -> tu
     free.narrow(1, whole_layers=not parts.count, tries=3)
     free.narrow(width, whole_layers=not parts.count, tries=1)
     least = free.exhaust(work, whole_layers=not parts.count) * cost
+    if parts.count and free.best_time * cost > least * _DOUBTFUL and len(pins.gpus) <= 4:
+        free.narrow(_WIDEST // len(pins.gpus), whole_layers=False, tries=1, every_slot=True)
 
     if free.best:
         plain.best, plain.best_time = free.best, free.best_time * cost

@@ -88,3 +88,15 @@ def test_more_vram_never_gives_a_slower_plan(model, gpus):
         rates.append(plan(model, replace(rig, gpus=(first, *rig.gpus[1:])), "-c 16384").speed.decode.estimate)
     assert rates == sorted(rates)
     assert rates[0] < rates[-1]
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "flags"),
+    [("gemma-2", "4060,3080,3060:2GiB", "-c 65536"), ("qwen3.5-27b", "4090,p40", "-c 262144")],
+)
+def test_more_vram_helps_where_the_search_is_cut_short(model, gpus, flags):
+    rig, rates = plan(model, gpus, flags).rig, []
+    for extra in range(0, 2000, 500):
+        first = replace(rig.gpus[0], free_bytes=rig.gpus[0].free_bytes + extra * MiB)
+        rates.append(plan(model, replace(rig, gpus=(first, *rig.gpus[1:])), flags).speed.decode.estimate)
+    assert rates == sorted(rates)
