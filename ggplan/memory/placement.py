@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from ggplan.memory.layers import Layer, Layout
+from ggplan.memory.layers import INPUT, Layer, Layout
 from ggplan.memory.patterns import CPU_FFN, CPU_MOE, compile_pattern
 from ggplan.memory.site import ELSEWHERE, HERE, HOST, Site
 from ggplan.units import GiB
@@ -67,6 +67,11 @@ def resolve_overrides(layout: Layout, overrides: Sequence[tuple[str, int]], n_cp
                 if search(tensor.name) and not is_lazy(name, tensor.nbytes):
                     moves.setdefault(layer.index, {}).setdefault(name, device)
     return moves
+
+
+def sends_weights_to_host(moves: Moves) -> bool:
+    """Apart from the input's, which are there anyway."""
+    return any(CPU in moved.values() for slot, moved in moves.items() if slot != INPUT)
 
 
 def site_of(home: int, moves: Mapping[str, int] | None, device: int, sees_host: bool) -> Site:

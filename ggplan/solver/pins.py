@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ggplan.errors import UsageError, did_you_mean
 from ggplan.hardware.rig import Rig
-from ggplan.memory.layers import INPUT, Layout
-from ggplan.memory.placement import CPU, Moves, resolve_overrides
+from ggplan.memory.layers import Layout
+from ggplan.memory.placement import CPU, Moves, resolve_overrides, sends_weights_to_host
 from ggplan.settings import Settings
 
 _MOST_OVERRIDES = 4095
@@ -32,8 +32,7 @@ class Pins:
     @property
     def uses_host(self) -> bool:
         """The flags themselves put a slot or a block's weight on the host."""
-        moved = (device for slot, moves in self.moves.items() if slot != INPUT for device in moves.values())
-        return bool(self.host_slots) or CPU in moved
+        return bool(self.host_slots) or sends_weights_to_host(self.moves)
 
     @property
     def complete(self) -> bool:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from ggplan.hardware.rig import Rig
 from ggplan.memory.configure import configure, refuse_unsupported, trained_context
 from ggplan.memory.estimator import Estimate, Estimator, Loaded
-from ggplan.memory.layers import INPUT
-from ggplan.memory.placement import CPU, Placement
+from ggplan.memory.placement import Placement, sends_weights_to_host
 from ggplan.settings import Settings
 from ggplan.solver.pins import read_pins
 from ggplan.solver.problem import Parts, Problem, Run
@@ -110,19 +109,17 @@ class Solver:
 
     def _paged_share(self, problem: Problem, runs: tuple[Run, ...]) -> float | None:
         """The share of the host's weights that RAM cannot hold; None if the host cannot hold the rest either."""
+        shares_memory = any(self.rig.gpus[run.gpu].integrated for run in runs)
         # Far from the limit, the host's own graph need not be replayed.
-        apart = runs and not any(self.rig.gpus[run.gpu].integrated for run in runs)
+        apart = runs and not shares_memory
         if apart and problem.host_bytes(runs[0].slot, runs[0].part) < problem.estimator.certain_host_room:
             return 0.0
         placement = problem.placement(runs, self.pins.complete and problem.pipelines(runs))
-        shares_memory = any(self.rig.gpus[run.gpu].integrated for run in runs)
         host = problem.estimator.estimate(placement).host if shares_memory else problem.estimator.host(placement)[0]
         return None if host.unpageable_shortfall else host.paged_share
 
 
 def is_on_gpu(problem: Problem, placement: Placement) -> bool:
     """No slot, cache or block weight is on the host. The token embeddings always are."""
-    overridden = any(
-        device == CPU for slot, moved in placement.moves.items() if slot != INPUT for device in moved.values()
-    )
+    overridden = sends_weights_to_host(placement.moves)
     return sum(placement.counts) == problem.slot_count and not overridden and problem.estimator.config.kv_offload
